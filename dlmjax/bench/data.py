@@ -1,0 +1,41 @@
+"""The standard data workload: shuffled, packed, mixed and split batches of 32 rows of 2,048 tokens."""
+
+import tempfile
+import time
+from typing import Any
+
+from dlmjax.bench import workload
+from dlmjax.data import python_corpus
+from dlmjax.data.pipeline import batches, row_stream
+from dlmjax.data.prepare import prepare
+from dlmjax.data.rows import RowOptions, make_rows
+from dlmjax.data.selection import hold_out
+from dlmjax.data.sources import RawCorpus
+from dlmjax.data.splits import PrefixSampler
+from dlmjax.data.store import TokenStore
+from dlmjax.data.tokenizer_specs import make_tokenizer
+from dlmjax.paths import as_path
+
+ROWS, LENGTH = 32, 2048
+
+
+def measure(repeats: int = 300) -> dict[str, Any]:
+    corpus = RawCorpus([python_corpus.NAME])
+    tokenizer = make_tokenizer("bpe:4096", [corpus])
+    with tempfile.TemporaryDirectory() as folder:
+        start = time.perf_counter()
+        manifest = prepare(corpus, as_path(folder), tokenizer)
+        preparing = time.perf_counter() - start
+
+        halves = hold_out(TokenStore(as_path(folder)), 0.5)
+        sources = [make_rows(half, RowOptions(LENGTH), tokenizer.eos_id) for half in halves]
+        stream = row_stream(sources, [0.7, 0.3], PrefixSampler(), seed=0)
+        start = time.perf_counter()
+        with batches(stream, ROWS, first_row=0, count=repeats, threads=1) as data:
+            tokens = sum(int((batch.segments > 0).sum()) for batch in data)
+        delivering = time.perf_counter() - start
+    figures = {
+        "tokens_per_second": tokens / delivering,
+        "prepare_tokens_per_second": manifest.tokens / preparing,
+    }
+    return figures | workload.machine()

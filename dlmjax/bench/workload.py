@@ -1,0 +1,74 @@
+"""The standard model, and the yardsticks that every benchmark shares."""
+
+import os
+import resource
+import statistics
+import sys
+import time
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from dlmjax.models.config import ModelConfig
+
+PEAK_SIZE = 2048
+
+
+def standard_model(vocab_size: int = 50_257, context_length: int = 256) -> ModelConfig:
+    return ModelConfig(
+        vocab_size=vocab_size,
+        mask_id=vocab_size - 1,
+        context_length=context_length,
+        layers=4,
+        width=256,
+        heads=4,
+        kv_heads=4,
+        head_dim=64,
+        mlp_width=704,
+    )
+
+
+def forward_flops_per_token(config: ModelConfig, length: int, scored_share: float) -> float:
+    """Useful FLOPs: two a weight, with the head only where it is needed, and attention over `length`."""
+    attention = 2 * config.width * config.head_dim * (config.heads + config.kv_heads)
+    trunk = config.layers * (attention + 3 * config.width * config.mlp_width)
+    head = config.vocab_size * config.width
+    return 2 * (trunk + scored_share * head) + 4 * config.layers * length * config.width
+
+
+def peak_matmul() -> Callable[[], Any]:
+    """Returns a function that runs the float32 matmul whose speed is taken as the peak."""
+    matrix, multiply = jax.random.normal(jax.random.key(0), (PEAK_SIZE, PEAK_SIZE)), jax.jit(jnp.dot)
+    return lambda: multiply(matrix, matrix)
+
+
+def time_in_turns(
+    tasks: Mapping[str, Callable[[], Any]], repeats: int, warmup: int = 1
+) -> dict[str, list[float]]:
+    """Times the tasks in rotation, so that a machine's drifting speed weighs on all alike."""
+    seconds: dict[str, list[float]] = {name: [] for name in tasks}
+    for _ in range(warmup + repeats):
+        for name, task in tasks.items():
+            start = time.perf_counter()
+            jax.block_until_ready(task())
+            seconds[name].append(time.perf_counter() - start)
+    return {name: times[warmup:] for name, times in seconds.items()}
+
+
+def peak_flops(seconds: list[float]) -> float:
+    return 2 * PEAK_SIZE**3 / statistics.median(seconds)
+
+
+def peak_memory_bytes() -> int:
+    """The most memory that this process has held, with Python and its libraries."""
+    status = Path("/proc/self/status")
+    if status.exists():  # On Linux, getrusage starts from the parent's figure.
+        return 1024 * int(status.read_text().partition("VmHWM:")[2].split()[0])
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+
+
+def machine() -> dict[str, Any]:
+    return {"device": jax.devices()[0].device_kind, "cpu_cores": os.cpu_count(), "jax": jax.__version__}

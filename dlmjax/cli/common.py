@@ -1,0 +1,75 @@
+"""Arguments and output that several commands share."""
+
+import argparse
+import json
+import math
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from dlmjax.language_model import LanguageModel
+
+READ_OPTIONS = ("format", "split_text", "text_field", "prompt_field", "response_field")
+
+
+def add_json_argument(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--json", action="store_true", help="write one JSON document to standard output")
+
+
+def add_model_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model", metavar="MODEL", help="the workdir of a run")
+    group = parser.add_argument_group("loading")
+    group.add_argument("--step", type=int, help="which checkpoint (default: the newest)")
+    group.add_argument("--weights", choices=["raw", "ema"], default="raw")
+    group.add_argument("--dtype", choices=["float32", "bfloat16"], help="default: as the run's model.dtype")
+    group.add_argument("--fsdp", type=positive, default=1, help="devices to split the weights' width over")
+    group.add_argument(
+        "--tensor", type=positive, default=1, help="devices to split heads and vocabulary over"
+    )
+
+
+def load_model(args: argparse.Namespace) -> "LanguageModel":
+    from dlmjax.parallel.host_memory import keep_freed_memory
+
+    keep_freed_memory()
+    from dlmjax.loading import load
+    from dlmjax.parallel.mesh import make_mesh
+
+    mesh = make_mesh(fsdp=args.fsdp, tensor=args.tensor)
+    return load(args.model, step=args.step, weights=args.weights, dtype=args.dtype, mesh=mesh)
+
+
+def add_reading_arguments(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("reading raw files")
+    group.add_argument(
+        "--format", choices=["text", "jsonl", "parquet"], help="default: by each file's ending"
+    )
+    group.add_argument(
+        "--split-text",
+        choices=["file", "paragraph", "line"],
+        help="what a document is in a text file (default: file)",
+    )
+    for field in ("text", "prompt", "response"):
+        group.add_argument(f"--{field}-field", metavar="NAME", help=f"default: {field}")
+
+
+def given(args: argparse.Namespace, names: tuple[str, ...]) -> dict[str, Any]:
+    """Returns those of the named flags that the user set."""
+    return {name: getattr(args, name) for name in names if getattr(args, name) is not None}
+
+
+def positive(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"must be a whole number of at least 1, not {text!r}")
+    return int(text)
+
+
+def print_json(value: Any) -> None:
+    print(json.dumps(_without_nan(value), indent=2))
+
+
+def _without_nan(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _without_nan(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_without_nan(item) for item in value]
+    return None if isinstance(value, float) and not math.isfinite(value) else value

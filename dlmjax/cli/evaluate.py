@@ -1,0 +1,105 @@
+"""Measure a model's continuation bound, which compares across objectives."""
+
+import argparse
+import dataclasses
+import tempfile
+
+import dlmjax
+from dlmjax.cli.common import (
+    READ_OPTIONS,
+    add_json_argument,
+    add_model_arguments,
+    add_reading_arguments,
+    given,
+    load_model,
+    positive,
+    print_json,
+)
+from dlmjax.errors import UsageError
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_model_arguments(parser)
+    parser.add_argument(
+        "--data",
+        nargs="+",
+        action="extend",
+        metavar="FILE",
+        help="raw files or a prepared folder (default: the run's validation data)",
+    )
+    parser.add_argument(
+        "--prefix-ratio",
+        type=float,
+        metavar="R",
+        help="give this share of each document; 0 is the unconditional bound (default: its prompt, or a uniform split)",
+    )
+    parser.add_argument("--seq-len", type=positive, metavar="N", help="default: as in training")
+    parser.add_argument("--pack", action=argparse.BooleanOptionalAction, help="default: as in training")
+    parser.add_argument(
+        "--separate-documents", action=argparse.BooleanOptionalAction, help="default: as in training"
+    )
+    parser.add_argument(
+        "--max-rows", type=positive, metavar="N", help="score a random sample of rows (default: all)"
+    )
+    parser.add_argument(
+        "--draws", type=positive, default=2, metavar="N", help="masks for each row (default: 2)"
+    )
+    parser.add_argument("--seed", type=int, default=0, help="for the splits and masks")
+    parser.add_argument("--batch-size", type=positive, default=16, metavar="N")
+    add_reading_arguments(parser)
+    add_json_argument(parser)
+
+
+def run(args: argparse.Namespace) -> None:
+    if args.seed < 0:
+        raise UsageError(f"--seed cannot be negative; got {args.seed}.")
+    model = load_model(args)
+
+    from dlmjax.config.parsing import parse_settings
+    from dlmjax.display.console import Terminal
+    from dlmjax.evaluation.likelihood import continuation_bound
+    from dlmjax.paths import as_path
+    from dlmjax.training.corpora import open_validation
+    from dlmjax.workdir.checkpoints import choose_step
+    from dlmjax.workdir.record import read_record
+
+    terminal, workdir = Terminal(), as_path(args.model)
+    changes = given(args, (*READ_OPTIONS, "seq_len", "pack", "separate_documents"))
+    if args.data:
+        changes = {"valid": args.data, "format": None} | changes
+    data = parse_settings({"data": read_record(workdir).config["data"] | changes}).data
+    if data.seq_len > model.config.context_length:
+        terminal.say(
+            f"Note: rows of {data.seq_len} tokens are longer than the model's context of {model.config.context_length}."
+        )
+    protocol = {key: getattr(args, key) for key in ("max_rows", "prefix_ratio", "draws", "seed")}
+    with tempfile.TemporaryDirectory() as scratch, terminal.progress() as show:
+        rows, data_hash = open_validation(data, model.tokenizer, as_path(scratch), terminal.say)
+        bound = continuation_bound(
+            model,
+            rows,
+            batch_size=args.batch_size,
+            progress=lambda done, total: show(done / total, f"{done:,}/{total:,} rows"),
+            **protocol,
+        )
+
+    if args.json:
+        canvas = {key: getattr(data, key) for key in ("seq_len", "pack", "separate_documents", "eos_fill")}
+        source = {
+            "model": args.model,
+            "step": choose_step(workdir, args.step),
+            "weights": args.weights,
+            "dtype": model.config.dtype,
+        }
+        origin = {"data": data.valid or data.train, "data_sha256": data_hash, "dlmjax": dlmjax.__version__}
+        print_json(
+            dataclasses.asdict(bound)
+            | {"settings": source | {"attention": model.pattern.attention} | origin | canvas | protocol}
+        )
+        return
+    error = "" if bound.nelbo_stderr is None else f" ± {bound.nelbo_stderr:.4f}"
+    print(f"continuation {'NLL (exact)' if bound.exact else 'bound'}: {bound.nelbo:.4f}{error} nats a token")
+    print(f"perplexity: {bound.perplexity:.2f}")
+    if bound.bits_per_byte is not None:
+        print(f"bits a byte: {bound.bits_per_byte:.4f}")
+    print(f"scored: {bound.tokens:,} tokens in {bound.rows:,} rows of {data.seq_len}")

@@ -1,0 +1,57 @@
+"""Parses the command line, and turns errors into exit statuses."""
+
+import argparse
+import os
+import sys
+from collections.abc import Sequence
+
+import dlmjax
+from dlmjax.cli import bench, evaluate, prepare, sample, train
+from dlmjax.errors import TrainingDiverged, UsageError
+
+_COMMANDS = {"train": train, "prepare": prepare, "sample": sample, "eval": evaluate, "bench": bench}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(prog="dlmjax", description=dlmjax.__doc__, allow_abbrev=False)
+    parser.add_argument("--version", action="version", version=f"dlmjax {dlmjax.__version__}")
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    for name, module in _COMMANDS.items():
+        module.add_arguments(
+            commands.add_parser(name, help=module.__doc__, description=module.__doc__, allow_abbrev=False)
+        )
+    try:
+        words, overrides = _separate_overrides(sys.argv[1:] if argv is None else argv)
+        args = parser.parse_args(words, argparse.Namespace(overrides=overrides))
+        _COMMANDS[args.command].run(args)
+        sys.stdout.flush()
+    except UsageError as error:
+        return _fail(error, 2)
+    except BrokenPipeError:  # The reader, such as `head`, has what it wants.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    except (PermissionError, NotADirectoryError) as error:
+        return _fail(f"{error}. Choose a place that you can read and write.", 2)
+    except (TrainingDiverged, OSError) as error:
+        return _fail(error, 1)
+    except KeyboardInterrupt:
+        return 130
+    return 0
+
+
+def _separate_overrides(argv: Sequence[str]) -> tuple[list[str], list[tuple[str, str]]]:
+    """Takes `--config.a.b=VALUE` and `--config.a.b VALUE` out of a `train` command line."""
+    words, overrides, rest = [], [], iter(argv)
+    for word in rest:
+        if argv[0] != "train" or not word.startswith("--config."):
+            words.append(word)
+            continue
+        key, equals, value = word.removeprefix("--config.").partition("=")
+        if not equals and (value := next(rest, "--")).startswith("--"):
+            raise UsageError(f"{word} needs a value: write {word}=VALUE.")
+        overrides.append((key, value))
+    return words, overrides
+
+
+def _fail(error: object, status: int) -> int:
+    print(f"dlmjax: error: {error}", file=sys.stderr)
+    return status

@@ -1,0 +1,68 @@
+"""Tokenize text, JSON Lines or Parquet files into a token store."""
+
+import argparse
+import re
+
+from dlmjax.cli.common import READ_OPTIONS, add_json_argument, add_reading_arguments, given, print_json
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "inputs", nargs="+", metavar="INPUT", help="files, folders or globs: local, gs:// or hf://"
+    )
+    parser.add_argument("--out", required=True, metavar="DIR")
+    parser.add_argument(
+        "--tokenizer",
+        default="bytes",
+        metavar="T",
+        help="bytes (default), bpe:N, a tokenizer.json, a folder or a hub id",
+    )
+    parser.add_argument(
+        "--shard", type=_shard, default=(0, 1), metavar="i/n", help="write only part i, from 0, of n"
+    )
+    add_reading_arguments(parser)
+    add_json_argument(parser)
+
+
+def run(args: argparse.Namespace) -> None:
+    from dlmjax.data.prepare import prepare
+    from dlmjax.data.readers import ReadOptions
+    from dlmjax.data.sources import RawCorpus
+    from dlmjax.data.tokenizer_specs import make_tokenizer
+    from dlmjax.display.console import Terminal
+    from dlmjax.paths import as_path
+
+    terminal, folder, (shard, shards) = Terminal(), as_path(args.out), args.shard
+    corpus = RawCorpus(args.inputs, ReadOptions(**given(args, READ_OPTIONS)), terminal.say)
+    with terminal.progress() as show:
+        show(None, f"Making the tokenizer {args.tokenizer}")
+        tokenizer = make_tokenizer(args.tokenizer, [corpus])
+        manifest = prepare(
+            corpus,
+            folder,
+            tokenizer,
+            shard,
+            shards,
+            lambda documents, tokens: show(None, f"{documents:,} documents, {tokens:,} tokens"),
+        )
+    if args.json:
+        print_json(
+            {
+                "documents": manifest.documents,
+                "tokens": manifest.tokens,
+                "vocab_size": tokenizer.vocab_size,
+                "shard": shard,
+                "shards": shards,
+                "out": str(folder),
+            }
+        )
+    else:
+        part = f"shard {shard}/{shards} of " if shards > 1 else ""
+        print(f"{manifest.documents:,} documents and {manifest.tokens:,} tokens are in {part}{folder}")
+
+
+def _shard(text: str) -> tuple[int, int]:
+    match = re.fullmatch(r"(\d+)/(\d+)", text)
+    if not match or int(match[1]) >= int(match[2]):
+        raise argparse.ArgumentTypeError(f"write i/n with i from 0 to n - 1, as in 0/4; got {text!r}")
+    return int(match[1]), int(match[2])

@@ -1,0 +1,113 @@
+"""Continue prompts with a trained model."""
+
+import argparse
+import contextlib
+import dataclasses
+import sys
+
+from dlmjax.cli.common import add_json_argument, add_model_arguments, load_model, positive, print_json
+from dlmjax.errors import UsageError
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_model_arguments(parser)
+    inputs = parser.add_argument_group(
+        "prompts (with none: standard input if it is piped, or else no prompt)"
+    )
+    inputs.add_argument("--prompt", nargs="+", action="extend", default=[], metavar="TEXT")
+    inputs.add_argument(
+        "--prompts",
+        metavar="FILE",
+        help='one a line, or JSON Lines with "prompt" and "suffix"; - is standard input',
+    )
+    inputs.add_argument(
+        "--suffix",
+        nargs="+",
+        action="extend",
+        metavar="TEXT",
+        help="fill the gap before this; one for each prompt",
+    )
+    inputs.add_argument("--samples", type=positive, default=1, metavar="N", help="for each prompt")
+
+    # A flag that is left out stays out of `args`, so that the library's default applies.
+    flag = parser.add_argument_group(
+        "decoding (see docs/decoding.md)", argument_default=argparse.SUPPRESS
+    ).add_argument
+    flag(
+        "--planner",
+        help="confidence (default), ancestral, random, left_to_right, margin, entropy, threshold, p2 or remdm",
+    )
+    flag("--max-new-tokens", type=int, metavar="N", help="default: 128, or what fits in the context")
+    flag("--steps", type=int, metavar="N", help="over all blocks (default: one a token)")
+    flag("--block-size", type=int, metavar="N")
+    flag("--temperature", type=float, metavar="T", help="default: 0, which is greedy")
+    flag("--top-k", type=int, metavar="K")
+    flag("--top-p", type=float, metavar="P")
+    flag("--guidance", type=float, metavar="G", help="classifier-free guidance")
+    flag("--seed", type=int)
+    flag("--cache", help="auto (default), exact, none, or the approximate prefix or dual")
+    flag("--attention", help="override the model's pattern: bidirectional, pcd, block_causal or causal")
+    flag(
+        "--join-blocks",
+        action=argparse.BooleanOptionalAction,
+        help="a finished block joins PCD's causal prefix",
+    )
+    flag("--suppress-eos", action="store_true", help="never draw EOS")
+    flag("--stop-at-eos", action=argparse.BooleanOptionalAction, help="default: yes")
+    flag("--stop", action="append", metavar="TEXT", help="end a sample before this text")
+    flag("--threshold", type=float, metavar="P", help="for the threshold planner (default: 0.95)")
+    flag("--stochasticity", type=float, metavar="S", help="for the p2 planner (default: 1)")
+    flag("--remask-cap", type=float, metavar="P", help="for the remdm planner (default: 0.008)")
+    flag("--schedule", help="for ancestral and remdm: linear (default), cosine or polynomial")
+    flag("--quota", help="tokens a step: even (default) or dream")
+    flag(
+        "--tempered-confidence",
+        action=argparse.BooleanOptionalAction,
+        help="judge candidates after temperature and truncation",
+    )
+    flag("--batch-size", type=int, metavar="N", help="prompts decoded at once (default: 16)")
+    flag(
+        "--trace",
+        action="store_true",
+        help="add each token's step, confidence, entropy and remasks to --json",
+    )
+    parser.add_argument(
+        "--watch", action="store_true", help="show the text being denoised, on standard error"
+    )
+    add_json_argument(parser)
+
+
+def run(args: argparse.Namespace) -> None:
+    from dlmjax.data.prompts import read_prompts
+    from dlmjax.display.console import Terminal, printable
+
+    if "trace" in args and not args.json:
+        raise UsageError("--trace is written as JSON. Add --json.")
+    pairs = read_prompts(args.prompt, args.suffix, args.prompts)
+    prompts = [prompt for prompt, _ in pairs for _ in range(args.samples)]
+    suffixes = [suffix for _, suffix in pairs for _ in range(args.samples)]
+    model = load_model(args)
+
+    from dlmjax.display.watch import Watcher
+    from dlmjax.sampling import Decoding
+
+    decoding = {
+        field.name: getattr(args, field.name) for field in dataclasses.fields(Decoding) if field.name in args
+    }
+    watcher = Watcher(model.tokenizer, prompts, suffixes, Terminal().console) if args.watch else None
+    with watcher or contextlib.nullcontext():
+        samples = model.sample(prompts, suffixes=suffixes, observer=watcher, **decoding)
+
+    if args.json:
+        records = [
+            {"prompt": prompt, **({"suffix": suffix} if suffix else {})}
+            | {key: value for key, value in dataclasses.asdict(sample).items() if value is not None}
+            for prompt, suffix, sample in zip(prompts, suffixes, samples, strict=True)
+        ]
+        print_json({"model": args.model, "settings": decoding, "samples": records})
+        return
+    text = "\n\n---\n\n".join(
+        prompt + sample.text + suffix
+        for prompt, suffix, sample in zip(prompts, suffixes, samples, strict=True)
+    )
+    print(printable(text) if sys.stdout.isatty() else text)

@@ -1,0 +1,50 @@
+"""Train a model. The same command line resumes it."""
+
+import argparse
+import shlex
+import sys
+from pathlib import Path
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--config", required=True, metavar="NAME_OR_FILE", help="a preset such as quickstart, or a file"
+    )
+    parser.add_argument("--workdir", metavar="DIR", help="where the run is kept (default: runs/NAME)")
+    parser.epilog = "Change any config key with --config.KEY=VALUE, as in --config.train.steps=2000."
+
+
+def run(args: argparse.Namespace) -> None:
+    from dlmjax.parallel.host_memory import keep_freed_memory
+
+    keep_freed_memory()
+    from dlmjax.config.files import load_config
+    from dlmjax.config.parsing import override
+    from dlmjax.display.console import Terminal, printable
+
+    config = load_config(args.config)
+    for key, text in args.overrides:
+        override(config, key, text)
+    workdir = args.workdir or f"runs/{Path(args.config).stem}"
+
+    from dlmjax.training.driver import run_training
+
+    outcome = run_training(config, workdir, None, Terminal())
+    samples = outcome.validation.samples if outcome.validation else []
+    for number, sample in enumerate(samples, 1):
+        print(
+            f"\n--- Sample {number}; the prompt ends at » ---\n{printable(sample['prompt'])}»{printable(sample['text'])}"
+        )
+
+    # The command as it was called, as its folder may not be on the PATH.
+    program = sys.argv[0] if Path(sys.argv[0]).name == "dlmjax" else "dlmjax"
+    prompt = next(
+        (sample["prompt"] for sample in samples if sample["prompt"].isprintable()), "Once upon a time"
+    )
+    print("\nNext, try:")
+    for command in (
+        ["sample", workdir, f"--prompt={prompt}", "--temperature=0.8", "--watch"],
+        ["eval", workdir],
+        ["train", "--config", args.config, "--workdir", "runs/mine", "--config.data.train=YOUR_FILE.jsonl"],
+    ):
+        print(" ", shlex.join([program, *command]))

@@ -1,0 +1,1 @@
+"""Run configuration: ml-collections at the edge, and checked, frozen settings inside."""

@@ -1,0 +1,85 @@
+"""Loads presets and config files."""
+
+import json
+import runpy
+import traceback
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from ml_collections import ConfigDict
+
+from dlmjax.config.parsing import default_tree
+from dlmjax.errors import UsageError, suggestion
+from dlmjax.paths import PathLike
+
+
+def load_config(name: PathLike | None = None) -> ConfigDict:
+    """Returns a config to edit and pass to `dlmjax.train`.
+
+    Args:
+      name: a preset such as `quickstart`, a Python file that defines `get_config()`, or a JSON file such
+        as a workdir's config.json. With none, the defaults.
+
+    >>> load_config("quickstart").objective.name
+    'pcd'
+    """
+    tree = default_tree()
+    if name is not None:
+        _merge(tree, _read(_find(str(name))))
+    # Types are checked when the run starts, by key, so a key can go from a path to a list of them.
+    return ConfigDict(tree, type_safe=False)
+
+
+def presets() -> dict[str, Path]:
+    # A wheel carries the repository's configs/ inside this package.
+    here = Path(__file__).parent
+    folder = (
+        here.parents[1] / "configs" if (here.parents[1] / "pyproject.toml").exists() else here / "presets"
+    )
+    return {
+        file.relative_to(folder).with_suffix("").as_posix(): file for file in sorted(folder.rglob("*.py"))
+    }
+
+
+def _find(name: str) -> Path:
+    file, known = Path(name).expanduser(), presets()
+    if name in known:
+        return known[name]
+    if file.is_file():
+        return file
+    raise UsageError(f"The config {name} is neither a file nor a preset. {suggestion(name, known)}")
+
+
+def _read(file: Path) -> Mapping[str, Any]:
+    try:
+        if file.suffix.lower() == ".json":
+            config = json.loads(file.read_bytes())
+        else:
+            namespace = runpy.run_path(str(file))
+            if "get_config" not in namespace:
+                raise UsageError(f"{file} must define get_config(), which returns the config.")
+            config = namespace["get_config"]()
+    except UsageError:
+        raise
+    except Exception as error:
+        lines = [
+            frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == str(file)
+        ]
+        line = lines[-1] if lines else getattr(error, "lineno", 1)
+        raise UsageError(f"{file}, line {line}: {type(error).__name__}: {error}") from error
+    if not isinstance(config, ConfigDict | Mapping):
+        raise UsageError(f"{file} gave {type(config).__name__}. It must give a ConfigDict or a dict.")
+    return config.to_dict() if isinstance(config, ConfigDict) else config
+
+
+def _merge(tree: dict[str, Any], changes: Mapping[str, Any]) -> None:
+    for key, value in changes.items():
+        if not isinstance(tree.get(key), dict):
+            if "." in key:
+                raise UsageError(f"Config key {key} has a dot. In a file, nest it in its group instead.")
+            tree[key] = value
+        elif isinstance(value, Mapping):
+            _merge(tree[key], value)
+        else:
+            raise UsageError(f"Config key {key} is a group. Set one of its keys: {', '.join(tree[key])}.")

@@ -1,0 +1,86 @@
+"""Checks a config against `Settings`, and applies `--config.a.b=VALUE` overrides."""
+
+import ast
+from collections.abc import Mapping
+from typing import Any
+
+import pydantic
+from ml_collections import ConfigDict
+
+from dlmjax.config.settings import Settings
+from dlmjax.errors import UsageError, suggestion
+
+
+def flatten(tree: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    """Joins nested keys with dots.
+
+    >>> flatten({"seed": 0, "train": {"steps": 5}})
+    {'seed': 0, 'train.steps': 5}
+    """
+    flat = {}
+    for key, value in tree.items():
+        flat |= flatten(value, f"{prefix}{key}.") if isinstance(value, Mapping) else {f"{prefix}{key}": value}
+    return flat
+
+
+def default_tree() -> dict[str, Any]:
+    tree = Settings().model_dump()
+    tree["objective"]["custom"] = None
+    return tree
+
+
+def parse_settings(config: ConfigDict | Mapping[str, Any]) -> Settings:
+    """Returns checked settings, with defaults for whatever `config` leaves out."""
+    tree = config.to_dict() if isinstance(config, ConfigDict) else config
+    try:
+        return Settings.model_validate(tree)
+    except pydantic.ValidationError as error:
+        raise UsageError("\n".join(_explain(problem) for problem in error.errors()[:5])) from None
+
+
+def override(config: ConfigDict, key: str, text: str) -> None:
+    """Sets a key from the command line. The text is taken as it stands wherever the key accepts that."""
+    if key not in flatten(default_tree()):
+        raise UsageError(_unknown(key))
+    *groups, name = key.split(".")
+    for group in groups:
+        config = config[group]
+    readings: list[Any] = [text]
+    if text in ("None", "none", "null"):
+        readings.insert(0, None)
+    try:
+        literal = ast.literal_eval(text)
+    except (ValueError, SyntaxError):
+        if text.startswith("[") and text.endswith("]"):  # A shell takes the quotes out of ["a","b"].
+            readings.insert(0, [item.strip() for item in text[1:-1].split(",")])
+    else:
+        readings.insert(0 if isinstance(literal, list | tuple) else len(readings), literal)
+    config[name] = next((reading for reading in readings if _accepts(key, reading)), readings[0])
+
+
+def _accepts(key: str, value: Any) -> bool:
+    for part in reversed(key.split(".")):
+        value = {part: value}
+    try:
+        Settings.model_validate(value)
+    except pydantic.ValidationError:
+        return False
+    return True
+
+
+def _explain(problem: Mapping[str, Any]) -> str:
+    key = ".".join(map(str, problem["loc"]))
+    if problem["type"] == "extra_forbidden":
+        return _unknown(key)
+    return f"Config key {key} cannot be {problem['input']!r}: {problem['msg'].replace('Input', 'it', 1)}."
+
+
+def _unknown(key: str) -> str:
+    known = list(flatten(default_tree()))
+    group, _, name = key.rpartition(".")
+    if inside := [other for other in known if other.startswith(f"{key}.")]:
+        return f"Config key {key} is a group. Set one of its keys: {', '.join(inside)}."
+    if namesakes := [other for other in known if other.rpartition(".")[2] == name]:
+        return f"Unknown config key {key}. {suggestion(key, namesakes)}"
+    siblings = [other for other in known if other.rpartition(".")[0] == group]
+    return f"Unknown config key {key}. {suggestion(key, siblings if group and siblings else known)}"

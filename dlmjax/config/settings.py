@@ -1,0 +1,177 @@
+"""Every config key, with its type, range and default. docs/configuration.md says what each does."""
+
+import os
+from typing import Annotated, Any, Literal
+
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+)
+
+
+def _as_text(value: Any) -> Any:
+    return os.fspath(value) if isinstance(value, os.PathLike) else value
+
+
+def _as_tuple(value: Any) -> Any:
+    if value is None or value == "":
+        return ()
+    return (value,) if isinstance(value, str | os.PathLike) else value
+
+
+Location = Annotated[str, BeforeValidator(_as_text)]
+Locations = Annotated[tuple[Location, ...], BeforeValidator(_as_tuple)]
+Texts = Annotated[tuple[str, ...], BeforeValidator(_as_tuple)]
+Share = Annotated[float, Field(ge=0, le=1)]
+Decay = Annotated[float, Field(ge=0, lt=1)]
+
+
+class Group(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+
+
+class PrefixSettings(Group):
+    sampler: Literal["uniform", "ratio", "range", "block", "prompt"] = "uniform"
+    ratio: Share = 0.5
+    range: tuple[Share, Share] = (0.0, 1.0)
+    block_size: PositiveInt = 32
+    use_prompt: bool = True
+
+
+class DataSettings(Group):
+    train: Locations = ()
+    weights: tuple[PositiveFloat, ...] | None = None
+    valid: Locations = ()
+    holdout: Annotated[float, Field(gt=0, le=0.5)] = 0.02
+    tokenizer: Location | None = None
+    seq_len: Annotated[int, Field(ge=2)] = 256
+    pack: bool = True
+    separate_documents: bool = True
+    eos_fill: bool = True
+    prefix: PrefixSettings = PrefixSettings()
+    format: Literal["text", "jsonl", "parquet"] | None = None
+    split_text: Literal["file", "paragraph", "line"] = "file"
+    text_field: str = "text"
+    prompt_field: str = "prompt"
+    response_field: str = "response"
+    cache_dir: Location | None = None
+    threads: NonNegativeInt = 1
+
+
+class ModelSettings(Group):
+    layers: PositiveInt = 4
+    width: PositiveInt = 256
+    heads: PositiveInt = 4
+    kv_heads: PositiveInt | None = None
+    head_dim: PositiveInt | None = None
+    mlp_width: PositiveInt | None = None
+    vocab_size: PositiveInt | None = None
+    context_length: PositiveInt | None = None
+    qk_norm: bool = False
+    tie_embeddings: bool = False
+    rope_theta: PositiveFloat = 10_000.0
+    norm_eps: PositiveFloat = 1e-6
+    dtype: Literal["auto", "float32", "bfloat16"] = "auto"
+    scan: bool = False
+    remat: bool = False
+
+
+class MixSettings(Group):
+    pcd: NonNegativeFloat = 1.0
+    masked: NonNegativeFloat = 0.0
+    ar: NonNegativeFloat = 0.0
+
+
+class PcdSettings(Group):
+    clean_prefix: bool = True
+    causal_prefix: bool = True
+    next_token_labels: bool = True
+    predict_boundary: bool = False
+    ar_weight: NonNegativeFloat = 1.0
+    diffusion_weight: NonNegativeFloat = 1.0
+    window: PositiveInt | None = None
+    mix: MixSettings = MixSettings()
+
+
+class ObjectiveSettings(Group):
+    name: Literal["pcd", "masked", "ar", "custom"] = "pcd"
+    custom: Any = Field(default=None, exclude=True)
+    """An `Objective`. Code is never stored: the workdir records only the name `custom`."""
+    schedule: Literal["linear", "cosine", "polynomial"] = "linear"
+    power: Annotated[float, Field(ge=1)] = 2.0
+    t_range: tuple[Share, Share] = (1e-3, 1.0)
+    weighted: bool = True
+    shift: bool = False
+    score_prompt: bool = False
+    pcd: PcdSettings = PcdSettings()
+
+
+class OptimizerSettings(Group):
+    name: Literal["adamw", "muon"] = "adamw"
+    learning_rate: NonNegativeFloat = 1e-3
+    schedule: Literal["cosine", "wsd", "constant"] = "cosine"
+    warmup_steps: NonNegativeInt = 100
+    schedule_steps: PositiveInt | None = None
+    decay_share: Share = 0.2
+    final_ratio: Share = 0.1
+    b1: Decay = 0.9
+    b2: Decay = 0.95
+    eps: PositiveFloat = 1e-8
+    weight_decay: NonNegativeFloat = 0.1
+    clip_norm: NonNegativeFloat = 1.0
+    ema_decay: Decay = 0.0
+
+
+class TrainSettings(Group):
+    steps: PositiveInt = 1000
+    batch_size: PositiveInt = 32
+    microbatches: PositiveInt = 1
+    max_skipped_in_a_row: PositiveInt = 10
+
+
+class MeshSettings(Group):
+    data: int = -1
+    fsdp: int = 1
+    tensor: int = 1
+    expert: int = 1
+
+
+class LogSettings(Group):
+    every: NonNegativeInt = 10
+    tensorboard: bool = True
+
+
+class EvalSettings(Group):
+    every: NonNegativeInt = 500
+    rows: PositiveInt = 512
+    prompts: Texts = ()
+    samples: NonNegativeInt = 2
+    sample_tokens: PositiveInt = 48
+    temperature: NonNegativeFloat = 0.8
+
+
+class CheckpointSettings(Group):
+    every: NonNegativeInt = 500
+    keep: NonNegativeInt = 3
+
+
+class Settings(Group):
+    seed: Annotated[int, Field(ge=0, lt=2**32)] = 0
+    init_from: Location | None = None
+    fork_from: Location | None = None
+    from_step: NonNegativeInt | None = None
+    data: DataSettings = DataSettings()
+    model: ModelSettings = ModelSettings()
+    objective: ObjectiveSettings = ObjectiveSettings()
+    optimizer: OptimizerSettings = OptimizerSettings()
+    train: TrainSettings = TrainSettings()
+    mesh: MeshSettings = MeshSettings()
+    log: LogSettings = LogSettings()
+    eval: EvalSettings = EvalSettings()
+    checkpoint: CheckpointSettings = CheckpointSettings()

@@ -1,0 +1,35 @@
+"""Draws times and masks. A row's noise depends on the key and its index in the global batch alone."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, Float, PRNGKeyArray
+
+T_RANGE = (1e-3, 1.0)
+
+
+def draw_times(key: PRNGKeyArray, rows: int, t_range: tuple[float, float] = T_RANGE) -> Float[Array, "B 1"]:
+    """Draws one t a row: each is uniform, and every run of neighbouring rows spans the whole range.
+
+    That lowers the loss's variance, and gives each device about as many masks as the others.
+    """
+    low, high = t_range
+    spread = (van_der_corput(rows).astype(np.float32) + jax.random.uniform(key)) % 1.0
+    return (low + (high - low) * spread)[:, None]
+
+
+def draw_masks(key: PRNGKeyArray, maskable: Bool[Array, "B L"], rate: Array) -> Bool[Array, "B L"]:
+    """Masks each maskable position with probability `rate`, which broadcasts to [B, L]."""
+    rows, length = maskable.shape
+    uniform = jax.vmap(lambda row: jax.random.uniform(jax.random.fold_in(key, row), (length,)))
+    return maskable & (uniform(jnp.arange(rows)) < rate)
+
+
+def van_der_corput(count: int) -> np.ndarray:
+    """Mirrors each index's bits about the binary point: any 2^k in a row fall in 2^k different bins.
+
+    >>> van_der_corput(4).tolist()
+    [0.0, 0.5, 0.25, 0.75]
+    """
+    bits = np.arange(count.bit_length())
+    return ((np.arange(count)[:, None] >> bits) & 1) @ 0.5 ** (bits + 1)

@@ -1,0 +1,40 @@
+"""Masking schedules (MDLM, arXiv:2406.07524; MD4, arXiv:2406.04329)."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jaxtyping import Array
+
+from dlmjax.errors import UsageError
+
+
+class Schedule(NamedTuple):
+    """The chance m(t) that a token is masked at time t, and the loss weight m'(t) / m(t)."""
+
+    rate: Callable[[Array], Array]
+    weight: Callable[[Array], Array]
+
+
+def linear() -> Schedule:
+    """m(t) = t.
+
+    >>> linear().weight(jnp.array(0.25)).item()
+    4.0
+    """
+    return Schedule(rate=lambda t: t, weight=lambda t: 1 / t)
+
+
+def cosine() -> Schedule:
+    """m(t) = cos(π (1 - t) / 2), computed as a sine, which keeps its precision near t = 0."""
+    return Schedule(
+        rate=lambda t: jnp.sin(jnp.pi / 2 * t),
+        weight=lambda t: jnp.pi / 2 * jnp.sin(jnp.pi / 2 * (1 - t)) / jnp.sin(jnp.pi / 2 * t),
+    )
+
+
+def polynomial(power: float = 2.0) -> Schedule:
+    """m(t) = t ** power."""
+    if power < 1:
+        raise UsageError(f"The polynomial schedule needs a power of at least 1; got {power}.")
+    return Schedule(rate=lambda t: t**power, weight=lambda t: power / t)

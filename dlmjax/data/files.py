@@ -1,0 +1,110 @@
+"""Finds the files behind a path, folder or glob, and opens them whatever their compression."""
+
+import bz2
+import contextlib
+import gzip
+import lzma
+import re
+import sys
+import zlib
+from collections.abc import Callable, Iterator, Sequence
+from typing import IO, Any, Literal, cast
+
+from upath import UPath
+
+from dlmjax.errors import UsageError
+from dlmjax.paths import as_path
+
+if sys.version_info >= (3, 14):
+    from compression import zstd
+else:
+    from backports import zstd
+
+Format = Literal["text", "jsonl", "parquet"]
+
+DAMAGED_STREAM = (EOFError, gzip.BadGzipFile, zlib.error, lzma.LZMAError, zstd.ZstdError)
+
+_DATA_SUFFIXES: dict[str, Format] = {
+    ".jsonl": "jsonl",
+    ".ndjson": "jsonl",
+    ".json": "jsonl",
+    ".parquet": "parquet",
+    ".txt": "text",
+    ".text": "text",
+}
+_OTHER_TEXT_SUFFIXES = {"", ".md", ".rst", ".tex", ".py"}
+_COMPRESSION_SUFFIX = re.compile(r"\.(gz|zst|zstd|bz2|xz)$")
+_DECOMPRESSORS: dict[bytes, Callable[[Any], Any]] = {
+    rb"\x1f\x8b": gzip.open,
+    rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18": zstd.open,
+    rb"BZh[1-9]1AY&SY": bz2.open,
+    rb"\xfd7zXZ\x00": lzma.open,
+}
+
+
+def find_files(inputs: Sequence[str], report: Callable[[str], None] = lambda line: None) -> list[UPath]:
+    """Expands files, folders and globs, in the order given and sorted by name within each."""
+    found: dict[str, UPath] = {}
+    for given in inputs:
+        path = as_path(given)
+        if path.is_file():
+            files = [path]
+        elif path.is_dir():
+            files = _files_in(path, report)
+        elif any(character in given for character in "*?["):
+            matches = path.fs.glob(path.path, detail=True)
+            files = [
+                path.with_segments(name) for name, info in matches.items() if info["type"] != "directory"
+            ]
+            if not files:
+                raise UsageError(f"No file matches {given}. Check the pattern.")
+        else:
+            raise UsageError(f"{given} does not exist. Give a file, a folder or a glob.")
+        found.update((str(file), file) for file in sorted(files, key=str))
+    return list(found.values())
+
+
+def format_of_name(path: UPath) -> Format | None:
+    return "text" if _suffix(path) in _OTHER_TEXT_SUFFIXES else _DATA_SUFFIXES.get(_suffix(path))
+
+
+def format_of(path: UPath) -> Format:
+    if found := format_of_name(path):
+        return found
+    raise UsageError(
+        f"Cannot tell the format of {path} from its ending {_suffix(path)}. "
+        "Say text, jsonl or parquet with --format (data.format in a config)."
+    )
+
+
+@contextlib.contextmanager
+def open_bytes(path: UPath) -> Iterator[IO[bytes]]:
+    """Opens a file for streaming. Compression is told from its first bytes, not from its name."""
+    with path.open("rb") as raw:
+        start = raw.read(10)
+        raw.seek(0)
+        for magic, decompress in _DECOMPRESSORS.items():
+            if re.match(magic, start):
+                with decompress(raw) as stream:
+                    yield stream
+                return
+        yield cast(IO[bytes], raw)
+
+
+def _suffix(path: UPath) -> str:
+    _, dot, suffix = _COMPRESSION_SUFFIX.sub("", path.name.lower()).rpartition(".")
+    return dot + suffix if dot else ""
+
+
+def _files_in(folder: UPath, report: Callable[[str], None]) -> list[UPath]:
+    """Takes a folder's data files, or its other text if it has none, so a README is not read as data."""
+    root = folder.path.rstrip("/")
+    files = [folder.with_segments(name) for name in folder.fs.find(root) if "/." not in name[len(root) :]]
+    chosen = [file for file in files if _suffix(file) in _DATA_SUFFIXES] or [
+        file for file in files if _suffix(file) in _OTHER_TEXT_SUFFIXES
+    ]
+    if not chosen:
+        raise UsageError(f"{folder} holds no text, JSON Lines or Parquet file. Name other files with a glob.")
+    if left_out := sorted(set(map(str, files)) - set(map(str, chosen))):
+        report(f"Leaving out {len(left_out)} file(s) of other kinds in {folder}, such as {left_out[0]}.")
+    return chosen

@@ -1,0 +1,115 @@
+"""Cuts a selection of tokens into fixed rows. They are fixed before shuffling, so any can be read alone."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import NamedTuple, Protocol
+
+import numpy as np
+
+from dlmjax.data.selection import Selection
+from dlmjax.errors import UsageError
+
+
+@dataclasses.dataclass(frozen=True)
+class RowOptions:
+    """See the `data` keys of the same names in docs/configuration.md."""
+
+    seq_len: int
+    pack: bool = True
+    separate_documents: bool = True
+    eos_fill: bool = True
+
+
+class Row(NamedTuple):
+    """One row of a `Batch`, before its prefixes are drawn. Each field is [L]."""
+
+    tokens: np.ndarray
+    segments: np.ndarray
+    is_prompt: np.ndarray
+    is_fill: np.ndarray
+    """EOS tokens after a document's own, which fill out its row."""
+
+
+class Rows(Protocol):
+    def __len__(self) -> int: ...
+
+    def __getitem__(self, index: int) -> Row: ...
+
+
+class PackedRows:
+    """Consecutive windows of the stream. A piece that a window cuts counts as a document."""
+
+    dropped = 0
+
+    def __init__(self, selection: Selection, options: RowOptions, eos_id: int) -> None:
+        self._selection, self._options, self._eos_id = selection, options, eos_id
+
+    def __len__(self) -> int:
+        return -(-self._selection.tokens // self._options.seq_len)
+
+    def __getitem__(self, index: int) -> Row:
+        length = self._options.seq_len
+        read = self._selection.read(index * length, min((index + 1) * length, self._selection.tokens))
+        tokens, segments = np.full(length, self._eos_id, np.int32), np.zeros(length, np.int32)
+        tokens[: len(read)], segments[: len(read)] = read, 1
+        if self._options.separate_documents:
+            # The tokenizer never makes EOS from text, so in running text each one ends a document.
+            segments[1 : len(read)] += np.cumsum(read[:-1] == self._eos_id, dtype=np.int32)
+        return Row(tokens, segments, np.zeros(length, bool), np.zeros(length, bool))
+
+
+class DocumentRows:
+    """One document a row. Long running text takes several rows, and a pair that is too long is dropped."""
+
+    def __init__(self, selection: Selection, options: RowOptions, eos_id: int) -> None:
+        self._selection, self._options, self._eos_id = selection, options, eos_id
+        self._documents = selection.documents()
+        rows = -(-self._documents.lengths // options.seq_len)
+        if selection.store.pairs:
+            rows[rows > 1] = 0
+        self.dropped = int(np.sum(rows == 0))
+        self._first_rows = np.concatenate([[0], np.cumsum(rows)])
+        if not len(self):
+            raise UsageError(
+                f"Every pair is longer than data.seq_len={options.seq_len}; the shortest has "
+                f"{self._documents.lengths.min()} tokens. Raise data.seq_len."
+            )
+
+    def __len__(self) -> int:
+        return int(self._first_rows[-1])
+
+    def __getitem__(self, index: int) -> Row:
+        length = self._options.seq_len
+        document = np.searchsorted(self._first_rows, index, "right") - 1
+        start, size, prompt_length = (int(field[document]) for field in self._documents)
+        skipped = int(index - self._first_rows[document]) * length
+        read = self._selection.read(start + skipped, start + min(size, skipped + length))
+        tokens = np.full(length, self._eos_id, np.int32)
+        tokens[: len(read)] = read
+        columns = np.arange(length)
+        is_fill = (columns >= len(read)) & self._options.eos_fill
+        return Row(
+            tokens, ((columns < len(read)) | is_fill).astype(np.int32), columns < prompt_length, is_fill
+        )
+
+
+class JoinedRows:
+    """The rows of several sources, one after another."""
+
+    def __init__(self, sources: Sequence[Rows]) -> None:
+        self._sources = sources
+        self._starts = np.cumsum([0, *map(len, sources)])
+
+    def __len__(self) -> int:
+        return int(self._starts[-1])
+
+    def __getitem__(self, index: int) -> Row:
+        source = int(np.searchsorted(self._starts, index, "right")) - 1
+        return self._sources[source][index - int(self._starts[source])]
+
+
+def make_rows(selection: Selection, options: RowOptions, eos_id: int) -> PackedRows | DocumentRows:
+    """Packs running text if asked to. A pair always takes a row of its own."""
+    if options.pack and not selection.store.pairs:
+        return PackedRows(selection, options, eos_id)
+    return DocumentRows(selection, options, eos_id)

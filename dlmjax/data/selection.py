@@ -1,0 +1,77 @@
+"""A part of a token store, and the rule that holds documents out for validation."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from dlmjax.data.store import TokenStore, overlaps
+from dlmjax.errors import UsageError
+
+_MAX_HELD_OUT_TOKENS = 5_000_000
+_MAX_HELD_OUT_RUNS = 64
+_FEW_DOCUMENTS = 10
+
+
+class Documents(NamedTuple):
+    """Documents, as places in a selection's stream."""
+
+    starts: np.ndarray
+    lengths: np.ndarray
+    prompt_lengths: np.ndarray
+
+
+class Selection:
+    """Spans of a store's stream, read as one stream. By default the whole store."""
+
+    def __init__(self, store: TokenStore, spans: Sequence[tuple[int, int]] | None = None) -> None:
+        self.store = store
+        self.spans = [(0, store.tokens)] if spans is None else [span for span in spans if span[0] < span[1]]
+        self._starts = np.cumsum([0, *(stop - start for start, stop in self.spans)])
+        self.tokens = int(self._starts[-1])
+
+    def read(self, start: int, stop: int) -> np.ndarray:
+        parts = [
+            self.store.read(self.spans[span][0] + low, self.spans[span][0] + high)
+            for span, low, high in overlaps(self._starts, start, stop)
+        ]
+        return parts[0] if len(parts) == 1 else np.concatenate(parts)
+
+    def documents(self) -> Documents:
+        """Lists the documents, which takes 24 bytes of memory for each. One that a span cuts ends there."""
+        index = self.store.index(0, self.store.documents)
+        ends, prompt_lengths = [], []
+        for (start, stop), offset in zip(self.spans, self._starts, strict=False):
+            inside = index[
+                np.searchsorted(index["end"], start, "right") : np.searchsorted(index["end"], stop) + 1
+            ]
+            ends.append(np.minimum(inside["end"], stop) - start + offset)
+            prompt_lengths.append(inside["prompt_length"])
+        bounds = np.concatenate([[0], *ends])
+        return Documents(bounds[:-1], np.diff(bounds), np.concatenate(prompt_lengths))
+
+
+def hold_out(store: TokenStore, share: float) -> tuple[Selection, Selection]:
+    """Splits a store into training and validation parts. The split depends on no seed, so runs compare.
+
+    Validation takes `share` of the documents, about five million tokens at most, in runs spread evenly
+    over the store. Running text of only a few documents gives up the end of its stream instead.
+    """
+    share = min(share, _MAX_HELD_OUT_TOKENS / store.tokens)
+    if (store.documents if store.pairs else store.tokens) < 2:
+        raise UsageError("data.train is too small to hold any of it out. Give more data, or set data.valid.")
+    if store.documents < _FEW_DOCUMENTS and not store.pairs:
+        cuts = [store.tokens - max(1, round(share * store.tokens)), store.tokens]
+    else:
+        count = max(1, round(share * store.documents))
+        runs = min(count, _MAX_HELD_OUT_RUNS)
+        cuts = []
+        for run in range(runs):
+            length = count // runs + (run < count % runs)
+            first = ((2 * run + 1) * store.documents // runs - length + 1) // 2
+            cuts += [store.document_start(first), store.document_start(first + length)]
+    edges = [0, *cuts, store.tokens]
+    return (
+        Selection(store, list(zip(edges[::2], edges[1::2], strict=True))),
+        Selection(store, list(zip(cuts[::2], cuts[1::2], strict=True))),
+    )

@@ -1,0 +1,72 @@
+"""A raw corpus: the user's inputs, resolved to files that can be read in order, in shards or in sample."""
+
+from collections.abc import Callable, Iterator, Sequence
+
+from upath import UPath
+
+from dlmjax.data import python_corpus
+from dlmjax.data.files import find_files, format_of
+from dlmjax.data.readers import Piece, ReadOptions, read_file
+
+
+class RawCorpus:
+    def __init__(
+        self,
+        inputs: Sequence[str],
+        options: ReadOptions | None = None,
+        report: Callable[[str], None] = lambda line: None,
+    ) -> None:
+        self.name = ", ".join(inputs)
+        self.options = options or ReadOptions()
+        files = find_files([given for given in inputs if given != python_corpus.NAME], report)
+        if self.options.format is None:
+            for file in files:
+                format_of(file)  # Refuse now, and not after hours on the files before it.
+        self.parts: list[UPath | None] = [*([None] if python_corpus.NAME in inputs else []), *files]
+        """The files in order. None stands for the built-in corpus."""
+
+    def stamps(self) -> list[str]:
+        """Describes each file by name, size and time, so that a change shows without reading it."""
+        return [python_corpus.identity() if part is None else _stamp(part) for part in self.parts]
+
+    def sizes(self) -> list[tuple[str, int]]:
+        """Describes each file in a way that is the same on every machine that has a copy."""
+        return [
+            (python_corpus.identity(), 0) if part is None else (part.name, part.stat().st_size)
+            for part in self.parts
+        ]
+
+    def pieces(self, shard: int = 0, shards: int = 1) -> Iterator[Piece]:
+        """Reads every n-th file or, if there are fewer files than shards, every n-th document."""
+        if len(self.parts) >= shards:
+            for part in self.parts[shard::shards]:
+                yield from self._read(part)
+            return
+        document = 0
+        for piece in self.pieces():
+            if document % shards == shard:
+                yield piece
+            document += piece.ends_document
+
+    def sample(self, characters: int) -> Iterator[str]:
+        """Yields at most about `characters` of text, from the beginnings of files across the corpus."""
+        parts = self.parts[:: -(-len(self.parts) // 4096)]
+        for done, part in enumerate(parts):
+            # What a short file leaves unused passes to the files after it.
+            floor = characters - characters // (len(parts) - done)
+            for piece in self._read(part):
+                for text in filter(None, (piece.prompt, piece.text)):
+                    characters -= len(text)
+                    yield text
+                if characters <= floor:
+                    break
+
+    def _read(self, part: UPath | None) -> Iterator[Piece]:
+        return python_corpus.read_python_corpus() if part is None else read_file(part, self.options)
+
+
+def _stamp(file: UPath) -> str:
+    info = file.fs.info(file.path)
+    # File systems differ in which of these they give.
+    marks = ("size", "mtime", "created", "etag", "ETag", "generation", "blob_id")
+    return f"{file} {[str(info.get(mark)) for mark in marks if mark != 'created' or 'mtime' not in info]}"

@@ -1,0 +1,161 @@
+"""The token store: a folder of shards that can be read at any offset. docs/data.md gives the format."""
+
+import dataclasses
+import functools
+import hashlib
+import json
+import re
+from collections.abc import Sequence
+
+import numpy as np
+from upath import UPath
+
+from dlmjax.data.tokenizer import Tokenizer
+from dlmjax.data.tokenizer_specs import read_tokenizer
+from dlmjax.errors import UsageError
+from dlmjax.paths import read_json
+
+FORMAT_VERSION = 1
+INDEX_DTYPE = np.dtype([("end", "<i8"), ("prompt_length", "<i8")])
+
+_SHARD_FILE = re.compile(r"shard-\d+-of-\d+\.(json|tokens|index)")
+
+
+@dataclasses.dataclass(frozen=True)
+class Manifest:
+    """What one shard holds. It is written last, so a shard that has one is whole."""
+
+    version: int
+    shard: int
+    shards: int
+    documents: int
+    tokens: int
+    pairs: bool
+    dtype: str
+    tokenizer: str
+    """The tokenizer's fingerprint."""
+    inputs: str
+    """A hash of the input files' names and sizes and of the reading options: equal in all shards."""
+    stamp: str
+    """A hash that also covers the inputs' places and times, to tell whether the shard is up to date."""
+    sha256: str
+    """Of the tokens and prompt lengths."""
+
+
+def shard_file(folder: UPath, shard: int, shards: int, suffix: str) -> UPath:
+    return folder / f"shard-{shard:05}-of-{shards:05}.{suffix}"
+
+
+def is_store(path: UPath) -> bool:
+    """Whether a path is a store, be it only a half-written one."""
+    return path.is_dir() and any(_SHARD_FILE.fullmatch(entry.name) for entry in path.iterdir())
+
+
+def read_manifests(folder: UPath) -> list[Manifest]:
+    manifests = []
+    for file in sorted(folder.glob("shard-*-of-*.json"), key=str):
+        fields = read_json(file)
+        version = fields.get("version") if isinstance(fields, dict) else None
+        if version != FORMAT_VERSION:
+            raise UsageError(
+                f"{file} has format version {version}, and this dlmjax reads {FORMAT_VERSION}. Upgrade dlmjax."
+            )
+        try:
+            manifests.append(Manifest(**fields))
+        except TypeError as error:
+            raise UsageError(
+                f"{file} is damaged ({error}). Delete it and prepare that shard again."
+            ) from None
+    return manifests
+
+
+class TokenStore:
+    """The shards of one prepared corpus, read as one stream of tokens with an EOS after each document."""
+
+    def __init__(self, folder: UPath) -> None:
+        self.folder = folder
+        self.manifests = read_manifests(folder)
+        self._check_whole()
+        self.pairs = any(manifest.pairs for manifest in self.manifests)
+        self._token_starts = np.cumsum([0, *(manifest.tokens for manifest in self.manifests)])
+        self._document_starts = np.cumsum([0, *(manifest.documents for manifest in self.manifests)])
+        self.tokens, self.documents = int(self._token_starts[-1]), int(self._document_starts[-1])
+        self.sha256 = digest([manifest.sha256 for manifest in self.manifests])
+
+    @functools.cached_property
+    def tokenizer(self) -> Tokenizer:
+        tokenizer = read_tokenizer(self.folder)
+        if tokenizer.fingerprint != self.manifests[0].tokenizer:
+            raise UsageError(
+                f"{self.folder}/tokenizer.json is not the one that made this store. Prepare it again."
+            )
+        return tokenizer
+
+    def read(self, start: int, stop: int) -> np.ndarray:
+        """Returns the tokens in [start, stop) of the stream."""
+        parts = [
+            self._read(shard, "tokens", np.dtype(self.manifests[shard].dtype), low, high)
+            for shard, low, high in overlaps(self._token_starts, start, stop)
+        ]
+        return np.concatenate([np.zeros(0, np.int32), *parts], dtype=np.int32, casting="unsafe")
+
+    def index(self, start: int, stop: int) -> np.ndarray:
+        """Returns the `end` in the stream and the `prompt_length` of the documents in [start, stop)."""
+        parts = [np.zeros(0, INDEX_DTYPE)]
+        for shard, low, high in overlaps(self._document_starts, start, stop):
+            parts.append(self._read(shard, "index", INDEX_DTYPE, low, high).copy())
+            parts[-1]["end"] += self._token_starts[shard]
+        return np.concatenate(parts)
+
+    def document_start(self, document: int) -> int:
+        return int(self.index(document - 1, document)["end"][0]) if document else 0
+
+    def _read(self, shard: int, suffix: str, dtype: np.dtype, start: int, stop: int) -> np.ndarray:
+        # A ranged read holds no file open and maps no memory, however many shards there are.
+        file = shard_file(self.folder, shard, len(self.manifests), suffix)
+        data = self.folder.fs.cat_file(file.path, start=start * dtype.itemsize, end=stop * dtype.itemsize)
+        return np.frombuffer(data, dtype, count=stop - start)
+
+    def _check_whole(self) -> None:
+        if not self.manifests:
+            raise UsageError(f"{self.folder} was left half written. Run the same `dlmjax prepare` again.")
+        if len({(manifest.shards, manifest.tokenizer, manifest.inputs) for manifest in self.manifests}) > 1:
+            raise UsageError(
+                f"The shards in {self.folder} were made from different inputs, tokenizers or shard counts. "
+                "Prepare them again, into a new folder, with one command line that differs only in --shard."
+            )
+        shards = self.manifests[0].shards
+        if missing := sorted(set(range(shards)) - {manifest.shard for manifest in self.manifests}):
+            raise UsageError(
+                f"{self.folder} lacks {len(missing)} of its {shards} shards. "
+                f"Run `dlmjax prepare` with --shard {missing[0]}/{shards}, and so on for {missing[:10]}."
+            )
+        if len({manifest.pairs for manifest in self.manifests if manifest.documents}) > 1:
+            raise UsageError(f"{self.folder} mixes running text with pairs. Prepare each kind on its own.")
+        for manifest in self.manifests:
+            token_bytes = manifest.tokens * np.dtype(manifest.dtype).itemsize
+            for suffix, size in (
+                ("tokens", token_bytes),
+                ("index", manifest.documents * INDEX_DTYPE.itemsize),
+            ):
+                file = shard_file(self.folder, manifest.shard, shards, suffix)
+                if not file.is_file() or file.stat().st_size != size:
+                    raise UsageError(f"{file} should hold {size:,} bytes. Copy or prepare it again.")
+
+
+def overlaps(starts: np.ndarray, start: int, stop: int) -> Sequence[tuple[int, int, int]]:
+    """Cuts [start, stop) at the parts that begin at `starts`, into (part, start within it, stop within it).
+
+    >>> overlaps(np.array([0, 4, 4, 9]), 2, 6)
+    [(0, 2, 4), (2, 0, 2)]
+    """
+    first, last = np.searchsorted(starts, start, "right") - 1, np.searchsorted(starts, stop, "left")
+    cuts = [
+        (part, int(max(start, starts[part]) - starts[part]), int(min(stop, starts[part + 1]) - starts[part]))
+        for part in range(first, min(last, len(starts) - 1))
+    ]
+    return [cut for cut in cuts if cut[1] < cut[2]]
+
+
+def digest(value: object) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()

@@ -1,0 +1,113 @@
+"""A Hugging Face `tokenizers` tokenizer that is sure to have an EOS and a mask token."""
+
+import functools
+import hashlib
+import json
+import re
+from collections.abc import Sequence
+
+import numpy as np
+import tokenizers
+from upath import UPath
+
+from dlmjax.errors import UsageError
+from dlmjax.paths import write_json, write_whole
+
+EOS, MASK = "<|endoftext|>", "<|mask|>"
+
+_PROBE = "The 12345 naïve Cafés,\n\n\t  weren't 中文 \U0001f642 unbelievably_quick()."
+
+
+class Tokenizer:
+    """Turns text into ids and back. Text that spells a special token stays text."""
+
+    def __init__(self, backend: tokenizers.Tokenizer, eos_token: str = EOS, mask_token: str = MASK) -> None:
+        """Takes over `backend`, and gives it new ids for whichever of the two tokens it lacks."""
+        backend.no_truncation()
+        backend.no_padding()
+        backend.add_special_tokens([eos_token, mask_token])
+        backend.encode_special_tokens = True
+        self._backend = backend
+        self.eos_token, self.mask_token = eos_token, mask_token
+        self.eos_id: int = backend.token_to_id(eos_token)
+        self.mask_id: int = backend.token_to_id(mask_token)
+        self.vocab_size: int = max(backend.get_vocab().values()) + 1
+
+    def encode(self, text: str) -> list[int]:
+        return self.encode_batch([text])[0].tolist()
+
+    def encode_batch(self, texts: Sequence[str]) -> list[np.ndarray]:
+        if self._is_bytes:
+            return [np.frombuffer(text.encode(), np.uint8).astype(np.int32) for text in texts]
+        encodings = self._backend.encode_batch_fast(list(texts), add_special_tokens=False)
+        arrays = [np.array(encoding.ids, np.int32) for encoding in encodings]
+        return [
+            self._encode_apart(text) if self.eos_id in ids or self.mask_id in ids else ids
+            for text, ids in zip(texts, arrays, strict=True)
+        ]
+
+    def decode(self, ids: Sequence[int]) -> str:
+        return self._backend.decode([int(token) for token in ids], skip_special_tokens=False)
+
+    def decode_after(self, prompt: Sequence[int], continuation: Sequence[int]) -> str:
+        """Decodes a continuation in its context, as some tokenizers drop the space that starts a text."""
+        context = list(prompt[-8:])
+        before, whole = self.decode(context), self.decode([*context, *continuation])
+        return whole[len(before) :] if whole.startswith(before) else self.decode(continuation)
+
+    @functools.cached_property
+    def fingerprint(self) -> str:
+        """Identifies the tokenizer by what it does, which a new library version's file layout keeps."""
+        behaviour = [
+            sorted(self._backend.get_vocab().items()),
+            self.eos_id,
+            self.mask_id,
+            self.encode(_PROBE),
+        ]
+        return hashlib.sha256(json.dumps(behaviour).encode()).hexdigest()[:32]
+
+    @functools.cached_property
+    def byte_lengths(self) -> np.ndarray:
+        """The UTF-8 bytes that each id stands for, and 0 for special tokens."""
+        decoder = json.dumps(json.loads(self._backend.to_str())["decoder"])
+        lengths = np.zeros(self.vocab_size, np.int64)
+        for token, index in self._backend.get_vocab().items():
+            if '"ByteLevel"' in decoder:
+                lengths[index] = len(token)
+            elif '"WordPiece"' in decoder:
+                lengths[index] = len(token.encode()) + (-2 if token.startswith("##") else 1)
+            else:
+                lengths[index] = len(re.sub("▁|</w>|^<0x..>$", " ", token).encode())
+        for index, added in self._backend.get_added_tokens_decoder().items():
+            lengths[index] = 0 if added.special else len(added.content.encode())
+        return lengths
+
+    def save(self, folder: UPath) -> None:
+        """Writes the two files that `transformers.AutoTokenizer` reads."""
+        write_whole(folder / "tokenizer.json", self._backend.to_str())
+        settings = {"eos_token": self.eos_token, "mask_token": self.mask_token}
+        write_json(
+            folder / "tokenizer_config.json", {"tokenizer_class": "PreTrainedTokenizerFast", **settings}
+        )
+
+    @functools.cached_property
+    def _is_bytes(self) -> bool:
+        """Whether each id is its byte, in which case NumPy encodes a hundred times faster."""
+        probe = _PROBE + "".join(map(chr, range(256))) + "e\u0301"
+        return self.vocab_size == 258 and (
+            self._backend.encode(probe, add_special_tokens=False).ids == list(probe.encode())
+        )
+
+    def _encode_apart(self, text: str) -> np.ndarray:
+        """Cuts the text inside each special token's spelling, for models that have it as a plain word."""
+        spellings = "|".join(re.escape(token) for token in (self.eos_token, self.mask_token))
+        cuts = [0, *(match.start() + 1 for match in re.finditer(spellings, text)), len(text)]
+        parts = [text[start:stop] for start, stop in zip(cuts, cuts[1:], strict=False)]  # noqa: RUF007
+        encodings = self._backend.encode_batch_fast(parts, add_special_tokens=False)
+        ids = [token for encoding in encodings for token in encoding.ids]
+        if self.eos_id in ids or self.mask_id in ids:
+            raise UsageError(
+                f"The tokenizer turns plain text into {self.eos_token} or {self.mask_token}, in "
+                f"{text[:60]!r}. Use one whose EOS and mask tokens differ from its unknown token."
+            )
+        return np.array(ids, np.int32)

@@ -1,0 +1,64 @@
+"""Shows text being denoised, step by step."""
+
+import itertools
+from collections.abc import Sequence
+from typing import Self
+
+import numpy as np
+from rich.console import Console
+from rich.live import Live
+from rich.text import Text
+
+from dlmjax.data.tokenizer import Tokenizer
+from dlmjax.display.console import printable
+
+_MASK = "░"
+_PROMPT_CHARACTERS = 200
+
+
+class Watcher:
+    """A decoding observer. It redraws in place on a terminal, and elsewhere prints each step in turn."""
+
+    def __init__(
+        self, tokenizer: Tokenizer, prompts: Sequence[str], suffixes: Sequence[str] | None, console: Console
+    ) -> None:
+        self._tokenizer, self._prompts, self._suffixes, self._console = tokenizer, prompts, suffixes, console
+        self._live = Live(console=console, auto_refresh=False, transient=True)
+        self._previous: np.ndarray | None = None
+
+    def __call__(self, identity: np.ndarray, tokens: np.ndarray, free: np.ndarray) -> None:
+        identity, tokens, free = map(np.array, (identity, tokens, free))
+        previous = (
+            self._previous if self._previous is not None and self._previous.shape == tokens.shape else None
+        )
+        fresh = np.ones_like(free) if previous is None else tokens != previous
+        self._previous = tokens
+        rows = [row for row in np.argsort(identity[:, 0], kind="stable") if free[row].any()]
+        frame = Text("\n\n").join(
+            self._draw(identity[row, 0], tokens[row, free[row]], fresh[row, free[row]]) for row in rows
+        )
+        if self._console.is_terminal:
+            self._live.update(frame, refresh=True)
+        else:
+            self._console.print(frame, soft_wrap=True)
+
+    def _draw(self, index: int, tokens: np.ndarray, fresh: np.ndarray) -> Text:
+        text = Text()
+        text.append(printable(self._prompts[index][-_PROMPT_CHARACTERS:]), "bold")
+        styles = np.where(tokens == self._tokenizer.mask_id, "dim", np.where(fresh, "green", ""))
+        for style, run in itertools.groupby(
+            zip(styles.tolist(), tokens.tolist(), strict=True), key=lambda pair: pair[0]
+        ):
+            ids = [token for _, token in run]
+            piece = _MASK * len(ids) if style == "dim" else self._tokenizer.decode_after(ids[:1], ids)
+            text.append(printable(piece.replace(self._tokenizer.eos_token, "¶")), style)
+        if self._suffixes is not None:
+            text.append(printable(self._suffixes[index][:_PROMPT_CHARACTERS]), "bold")
+        return text
+
+    def __enter__(self) -> Self:
+        self._live.start()
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._live.stop()

@@ -1,0 +1,19 @@
+"""The errors that a user is meant to read."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class UsageError(ValueError):
+    """A mistake in the user's input. The message names the cause and the mend; commands exit with 2."""
+
+
+class TrainingDiverged(RuntimeError):
+    """Too many steps in a row had a non-finite loss or gradient."""
+
+
+def suggestion(word: str, choices: Iterable[str]) -> str:
+    """Returns a sentence that offers the closest of `choices`, or all of them if none is close."""
+    known = sorted(choices)
+    close = difflib.get_close_matches(word, known, n=1)
+    return f"Did you mean {close[0]}?" if close else f"Choose from: {', '.join(known)}."

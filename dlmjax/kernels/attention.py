@@ -1,0 +1,42 @@
+"""Grouped-query attention under any `Layout`."""
+
+import chex
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float
+
+from dlmjax.types import Layout
+
+# Finite, so that a padding query that sees no key gives numbers and not NaN.
+_HIDDEN = -1e30
+
+
+def visibility(queries: Layout, keys: Layout) -> Bool[Array, "B Q K"]:
+    """Says which keys each query sees. This is the definition of a `Layout`."""
+    query = Layout(*(field[:, :, None] for field in queries))
+    key = Layout(*(field[:, None, :] for field in keys))
+    together = (query.blocks == key.blocks) & (query.noisy == key.noisy)
+    earlier = ~key.noisy & (key.blocks < query.blocks)
+    return (query.segments == key.segments) & (together | earlier)
+
+
+def attend(
+    queries: Float[Array, "B H Q E"],
+    keys: Float[Array, "B G K E"],
+    values: Float[Array, "B G K E"],
+    query_layout: Layout,
+    key_layout: Layout,
+) -> Float[Array, "B H Q E"]:
+    """Attends with H query heads over G key heads, through a dense [Q, K] softmax in float32."""
+    rows, heads, length, head_dim = queries.shape
+    groups = keys.shape[1]
+    chex.assert_is_divisible(heads, groups)
+    chex.assert_shape(list(query_layout), (rows, length))
+    chex.assert_shape(list(key_layout), (rows, keys.shape[2]))
+
+    # The queries that share a key head become one tall matrix, so keys are never repeated.
+    stacked = (queries * head_dim**-0.5).reshape(rows, groups, -1, head_dim)
+    scores = jnp.einsum("bgqe,bgke->bgqk", stacked, keys, preferred_element_type=jnp.float32)
+    visible = jnp.tile(visibility(query_layout, key_layout), (1, heads // groups, 1))
+    weights = jax.nn.softmax(jnp.where(visible[:, None], scores, _HIDDEN), axis=-1)
+    return jnp.einsum("bgqk,bgke->bgqe", weights.astype(values.dtype), values).reshape(queries.shape)

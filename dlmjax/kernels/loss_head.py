@@ -1,0 +1,224 @@
+"""Cross-entropy against the output head, without ever forming all the logits.
+
+Each device moves its scored positions to the front and walks over them in chunks, only as far as they
+reach. The weights are known beforehand, so a chunk's gradients are formed while its logits are at hand,
+and nothing is kept or recomputed for a backward pass.
+"""
+
+import functools
+from typing import NamedTuple
+
+import chex
+import jax
+import jax.numpy as jnp
+from jax.sharding import PartitionSpec
+from jaxtyping import Array, Bool, Float, Int
+
+from dlmjax.parallel.sharding import mesh_axes, partition, shard_count
+
+# A CPU wants a chunk's logits near its cache; an accelerator wants few, large matmuls.
+_CPU_CHUNK = 256
+_ACCELERATOR_CHUNK = 2048
+# The last positions go in chunks this much smaller, so that little work is spent on unscored ones.
+_TAIL_DIVISOR = 4
+
+
+class _Settings(NamedTuple):
+    mask_id: int | None
+    chunk: int | None
+
+
+class _Sweep(NamedTuple):
+    """The result of one pass over the scored positions. The gradients are those of Σ weights · nll."""
+
+    nll: Array
+    hidden_grad: Array | None
+    head_grad: Array | None
+
+
+def cross_entropy(
+    hidden: Float[Array, "B L D"],
+    head: Float[Array, "V D"],
+    targets: Int[Array, "B L"],
+    weights: Float[Array, "B L"],
+    *,
+    mask_id: int | None = None,
+    chunk: int | None = None,
+) -> tuple[Float[Array, ""], Float[Array, "B L"]]:
+    """Returns Σ weights · CE, and each position's CE. This is the fast path.
+
+    Positions of weight 0 are skipped, and their CE is given as 0. Only the sum carries a gradient. The
+    token `mask_id` gets no probability.
+    """
+    total, nll = _weighted_sum(_Settings(mask_id, chunk), hidden, head, targets, weights.astype(jnp.float32))
+    return total, jax.lax.stop_gradient(nll)
+
+
+def log_probs(
+    hidden: Float[Array, "B L D"],
+    head: Float[Array, "V D"],
+    targets: Int[Array, "B L"],
+    where: Bool[Array, "B L"],
+    *,
+    mask_id: int | None = None,
+    chunk: int | None = None,
+) -> Float[Array, "B L"]:
+    """Returns each target's log-probability, and 0 outside `where`. Its gradient costs a second pass."""
+    return -_token_nll(_Settings(mask_id, chunk), hidden, head, targets, where)
+
+
+def dense_log_probs(
+    hidden: Float[Array, "B L D"],
+    head: Float[Array, "V D"],
+    targets: Int[Array, "B L"],
+    *,
+    mask_id: int | None = None,
+) -> Float[Array, "B L"]:
+    """The plain reference, which forms every logit."""
+    logits = jnp.einsum("bld,vd->blv", hidden, head, preferred_element_type=jnp.float32)
+    if mask_id is not None:
+        logits = logits.at[..., mask_id].set(-jnp.inf)
+    return jnp.take_along_axis(jax.nn.log_softmax(logits), targets[..., None], axis=-1)[..., 0]
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _weighted_sum(
+    settings: _Settings, hidden: Array, head: Array, targets: Array, weights: Array
+) -> tuple[Array, Array]:
+    nll = _sweep(settings, hidden, head, targets, weights, with_grads=False).nll
+    return jnp.sum(weights * nll), nll
+
+
+def _weighted_sum_forward(
+    settings: _Settings, hidden: Array, head: Array, targets: Array, weights: Array
+) -> tuple[tuple[Array, Array], _Sweep]:
+    sweep = _sweep(settings, hidden, head, targets, weights, with_grads=True)
+    return (jnp.sum(weights * sweep.nll), sweep.nll), sweep
+
+
+def _weighted_sum_backward(
+    settings: _Settings, sweep: _Sweep, cotangents: tuple[Array, Array]
+) -> tuple[Array | None, ...]:
+    scaled = jax.tree.map(lambda grad: (cotangents[0] * grad).astype(grad.dtype), sweep)
+    return scaled.hidden_grad, scaled.head_grad, None, scaled.nll
+
+
+_weighted_sum.defvjp(_weighted_sum_forward, _weighted_sum_backward)
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _token_nll(settings: _Settings, hidden: Array, head: Array, targets: Array, where: Array) -> Array:
+    return _sweep(settings, hidden, head, targets, where.astype(jnp.float32), with_grads=False).nll
+
+
+def _token_nll_forward(settings: _Settings, *arrays: Array) -> tuple[Array, tuple[Array, ...]]:
+    return _token_nll(settings, *arrays), arrays
+
+
+def _token_nll_backward(
+    settings: _Settings, arrays: tuple[Array, ...], cotangent: Array
+) -> tuple[Array | None, ...]:
+    hidden, head, targets, where = arrays
+    sweep = _sweep(settings, hidden, head, targets, jnp.where(where, cotangent, 0.0), with_grads=True)
+    return sweep.hidden_grad, sweep.head_grad, None, None
+
+
+_token_nll.defvjp(_token_nll_forward, _token_nll_backward)
+
+
+def _sweep(
+    settings: _Settings, hidden: Array, head: Array, targets: Array, weights: Array, *, with_grads: bool
+) -> _Sweep:
+    """Gives each device its own rows and its own slice of the vocabulary."""
+    chex.assert_shape([targets, weights], hidden.shape[:2])
+    chex.assert_shape(head, (None, hidden.shape[2]))
+    vocab_size = head.shape[0]
+    rows = partition(targets.shape, ["rows"])
+    row_axes, vocab_axes = mesh_axes("rows") if rows[0] else (), mesh_axes("vocab")
+    on_device = functools.partial(_sweep_shard, settings, with_grads, vocab_size, row_axes, vocab_axes)
+    if jax.sharding.get_abstract_mesh().size > 1:
+        words = PartitionSpec(vocab_axes or None)
+        on_device = jax.shard_map(
+            on_device,
+            in_specs=(rows, words, rows, rows),
+            out_specs=_Sweep(rows, rows, words) if with_grads else _Sweep(rows, None, None),  # type: ignore[arg-type]
+            check_vma=False,
+        )
+    even_head = jnp.pad(head.astype(hidden.dtype), ((0, -vocab_size % shard_count("vocab")), (0, 0)))
+    nll, hidden_grad, head_grad = on_device(hidden, even_head, targets, weights)
+    return _Sweep(nll, hidden_grad, None if head_grad is None else head_grad[:vocab_size].astype(head.dtype))
+
+
+def _sweep_shard(
+    settings: _Settings,
+    with_grads: bool,
+    vocab_size: int,
+    row_axes: tuple[str, ...],
+    vocab_axes: tuple[str, ...],
+    hidden: Float[Array, "b L D"],
+    head: Float[Array, "v D"],
+    targets: Int[Array, "b L"],
+    weights: Float[Array, "b L"],
+) -> _Sweep:
+    size, width = targets.size, hidden.shape[-1]
+    chunk = settings.chunk or (_CPU_CHUNK if jax.default_backend() == "cpu" else _ACCELERATOR_CHUNK)
+    chunk = min(chunk, size)
+    tail_chunk = max(1, chunk // _TAIL_DIVISOR)
+
+    ids = jnp.arange(head.shape[0]) + (jax.lax.axis_index(vocab_axes) * head.shape[0] if vocab_axes else 0)
+    banned = (ids >= vocab_size) | (ids == (-1 if settings.mask_id is None else settings.mask_id))
+
+    scored = weights.ravel() != 0
+    # Slots past the scored positions point outside the arrays: they read zeros and write nothing.
+    (order,) = jnp.nonzero(scored, size=size + tail_chunk, fill_value=size)
+    count = scored.sum()
+    if vocab_axes and row_axes:
+        # The loop holds collectives, so every device must go round it equally often.
+        count = jax.lax.pmax(count, row_axes)
+
+    def visit(start: Array, length: int, sweep: _Sweep) -> _Sweep:
+        slots = jax.lax.dynamic_slice_in_dim(order, start, length)
+        states, labels, scales = (
+            array.at[slots].get(mode="fill", fill_value=0)
+            for array in (hidden.reshape(size, width), targets.ravel(), weights.ravel())
+        )
+        logits = jnp.einsum("cd,vd->cv", states, head, preferred_element_type=jnp.float32)
+        logits = jnp.where(banned, -jnp.inf, logits)
+        peak = jax.lax.pmax(logits.max(axis=1), vocab_axes)
+        odds = jnp.exp(logits - peak[:, None])
+        total = jax.lax.psum(odds.sum(axis=1), vocab_axes)
+
+        local = labels - ids[0]
+        held = (local >= 0) & (local < head.shape[0])
+        label_logit = jnp.take_along_axis(logits, local[:, None], axis=1, mode="clip")[:, 0]
+        label_logit = jax.lax.psum(jnp.where(held, label_logit, 0.0), vocab_axes)
+        nll = sweep.nll.at[slots].set(jnp.log(total) + peak - label_logit, mode="drop")
+        if sweep.hidden_grad is None or sweep.head_grad is None:
+            return _Sweep(nll, None, None)
+
+        # d(nll)/d(logits) is (odds - total · onehot) / total. Scaling the [C, D] side spares a pass.
+        error = odds.at[jnp.arange(length), jnp.where(held, local, 0)].add(jnp.where(held, -total, 0.0))
+        error, scales = error.astype(head.dtype), (scales / total)[:, None]
+        state_grad = scales * jnp.einsum("cv,vd->cd", error, head, preferred_element_type=jnp.float32)
+        head_grad = jnp.einsum(
+            "dc,cv->dv", (scales * states).astype(head.dtype).T, error, preferred_element_type=jnp.float32
+        )
+        return _Sweep(
+            nll, sweep.hidden_grad.at[slots].set(state_grad, mode="drop"), sweep.head_grad + head_grad
+        )
+
+    sweep = _Sweep(jnp.zeros(size), None, None)
+    if with_grads:
+        sweep = _Sweep(sweep.nll, jnp.zeros((size, width)), jnp.zeros(head.shape[::-1]))
+    whole = count // chunk
+    tail = -((whole * chunk - count) // tail_chunk)
+    sweep = jax.lax.fori_loop(0, whole, lambda i, sweep: visit(i * chunk, chunk, sweep), sweep)
+    sweep = jax.lax.fori_loop(
+        0, tail, lambda i, sweep: visit(whole * chunk + i * tail_chunk, tail_chunk, sweep), sweep
+    )
+
+    nll = sweep.nll.reshape(targets.shape)
+    if sweep.hidden_grad is None or sweep.head_grad is None:
+        return _Sweep(nll, None, None)
+    hidden_grad = jax.lax.psum(sweep.hidden_grad, vocab_axes).reshape(hidden.shape).astype(hidden.dtype)
+    return _Sweep(nll, hidden_grad, jax.lax.psum(sweep.head_grad, row_axes).T)

@@ -1,0 +1,139 @@
+"""A trained model with its tokenizer: what `dlmjax.load` and `dlmjax.train` return."""
+
+import bisect
+import dataclasses
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import Mesh
+from jaxtyping import Array, Float
+
+from dlmjax.data.tokenizer import Tokenizer
+from dlmjax.errors import UsageError
+from dlmjax.models.config import ModelConfig
+from dlmjax.models.params import Params, bind
+from dlmjax.patterns import Pattern, document_positions
+from dlmjax.sampling import Decoding, Sample
+from dlmjax.sampling.decode import decode
+from dlmjax.sampling.loop import Observer
+from dlmjax.sampling.program import ModelTraits
+
+Prompt = str | Sequence[int]
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class LanguageModel:
+    """Weights on a mesh, the tokenizer, and the attention pattern that the weights were trained with."""
+
+    config: ModelConfig
+    params: Params = dataclasses.field(repr=False)
+    tokenizer: Tokenizer = dataclasses.field(repr=False)
+    pattern: Pattern
+    mesh: Mesh = dataclasses.field(repr=False)
+
+    def generate(self, prompts: str | Sequence[str], **decoding: Any) -> list[str]:
+        """Returns each prompt's continuation. The keywords are those of `sample`."""
+        return [sample.text for sample in self.sample(prompts, **decoding)]
+
+    def generate_ids(self, prompts: Sequence[Sequence[int]], **decoding: Any) -> list[list[int]]:
+        """Returns each prompt's continuation as ids, cut at EOS. The keywords are those of `sample`."""
+        return [sample.tokens for sample in self.sample(prompts, **decoding)]
+
+    def sample(
+        self,
+        prompts: str | Sequence[Prompt],
+        *,
+        suffixes: str | Sequence[Prompt] | None = None,
+        observer: Observer | None = None,
+        **decoding: Any,
+    ) -> list[Sample]:
+        """Returns each continuation with its ids, its text, why it ended and, on request, its trace.
+
+        Args:
+          prompts: texts or lists of ids. An empty one gives an unconditional sample.
+          suffixes: one for each prompt, to fill the gap between the two.
+          observer: called on the host after every step, to display progress.
+          **decoding: the fields of `dlmjax.sampling.Decoding`.
+        """
+        options = Decoding.of(decoding)
+        prompt_ids = self._encode(prompts)
+
+        def should_stop(index: int, tokens: list[int]) -> bool:
+            text = self.tokenizer.decode_after(prompt_ids[index], tokens)
+            return any(stop in text for stop in options.stop_strings)
+
+        traits = ModelTraits(
+            self.pattern,
+            self.config.vocab_size,
+            self.tokenizer.mask_id,
+            self.tokenizer.eos_id,
+            self.config.context_length,
+            unused_ids=tuple(range(self.tokenizer.vocab_size, self.config.vocab_size)),
+        )
+        samples = decode(
+            bind(self.config, self.params),
+            traits,
+            self.mesh,
+            prompt_ids,
+            options,
+            suffixes=None if suffixes is None else self._encode(suffixes),
+            should_stop=should_stop if options.stop_strings else None,
+            observer=observer,
+        )
+        return [
+            self._with_text(sample, prompt, options.stop_strings)
+            for sample, prompt in zip(samples, prompt_ids, strict=True)
+        ]
+
+    def logits(self, token_ids: Any, prefix_len: int | Sequence[int] = 0) -> Float[Array, "B L V"]:
+        """Returns raw, unshifted logits for a [B, L] array of ids, in the model's own attention pattern.
+
+        `prefix_len` is the length of a PCD model's causal prefix, for all rows or for each.
+        """
+        try:
+            tokens = np.asarray(token_ids)
+        except ValueError:
+            raise UsageError("token_ids must have the shape [B, L]: give rows of equal length.") from None
+        if tokens.ndim != 2 or tokens.dtype.kind not in "iu" or not tokens.size:
+            raise UsageError(
+                f"token_ids must be integers of shape [B, L]; got {tokens.dtype} {tokens.shape}."
+            )
+        if not 0 <= tokens.min() <= tokens.max() < self.config.vocab_size:
+            raise UsageError(f"token_ids must be from 0 to {self.config.vocab_size - 1}.")
+        lengths = np.reshape(prefix_len, (-1, 1))
+        if len(lengths) not in (1, len(tokens)) or not 0 <= lengths.min() <= lengths.max() <= tokens.shape[1]:
+            raise UsageError(f"prefix_len must be from 0 to {tokens.shape[1]}, once or for each row.")
+        is_prefix = np.broadcast_to(np.arange(tokens.shape[1]) < lengths, tokens.shape)
+        with jax.set_mesh(self.mesh):
+            return _logits(self.params, tokens.astype(np.int32), is_prefix, self.config, self.pattern)
+
+    def _encode(self, prompts: str | Sequence[Prompt]) -> list[Sequence[int]]:
+        prompts = [prompts] if isinstance(prompts, str) else prompts
+        return [self.tokenizer.encode(prompt) if isinstance(prompt, str) else prompt for prompt in prompts]
+
+    def _with_text(self, sample: Sample, prompt: Sequence[int], stops: Sequence[str]) -> Sample:
+        text = self.tokenizer.decode_after(prompt, sample.tokens)
+        if not (found := [text.index(stop) for stop in stops if stop in text]):
+            return dataclasses.replace(sample, text=text)
+        # The ids end with the last token that lies wholly before the stop string.
+        text, tokens = text[: min(found)], sample.tokens
+        count = bisect.bisect_right(
+            range(1, len(tokens) + 1),
+            len(text),
+            key=lambda n: len(self.tokenizer.decode_after(prompt, tokens[:n])),
+        )
+        trace = sample.trace
+        if trace is not None:
+            lists = {name: value[:count] for name, value in vars(trace).items() if isinstance(value, list)}
+            trace = dataclasses.replace(trace, **lists)  # type: ignore[arg-type]
+        return Sample(tokens[:count], "stop", text, trace)
+
+
+@functools.partial(jax.jit, static_argnums=(3, 4))
+def _logits(params: Params, tokens: Array, is_prefix: Array, config: ModelConfig, pattern: Pattern) -> Array:
+    model, segments = bind(config, params), jnp.ones_like(tokens)
+    return model.logits(model(tokens, document_positions(segments), pattern.layout(segments, is_prefix)))

@@ -1,0 +1,1 @@
+"""The transformer, as Flax NNX modules."""

@@ -1,0 +1,50 @@
+"""Moves between a `Transformer` and its parameters, a plain nested dict that compiled functions take."""
+
+import functools
+from typing import Any
+
+import jax
+from flax import nnx
+from jax.sharding import Mesh, NamedSharding
+from jaxtyping import PRNGKeyArray
+
+from dlmjax.models.config import ModelConfig
+from dlmjax.models.transformer import Transformer
+from dlmjax.parallel.sharding import partition
+
+Params = dict[str, Any]
+
+
+def init_params(config: ModelConfig, key: PRNGKeyArray) -> Params:
+    return nnx.to_pure_dict(nnx.state(Transformer(config, nnx.Rngs(key))))
+
+
+def bind(config: ModelConfig, params: Params) -> Transformer:
+    """Returns the model that has these parameters. This is free inside `jax.jit`."""
+    return nnx.merge(_skeleton(config)[0], params)
+
+
+def abstract_params(config: ModelConfig, mesh: Mesh) -> Params:
+    """Returns each parameter's shape, type and sharding, without making any."""
+
+    def describe(param: nnx.Variable) -> jax.ShapeDtypeStruct:
+        value, axes = param.get_value(), param.get_metadata("axes")
+        axes = ("layers",) * (value.ndim - len(axes)) + axes
+        sharding = NamedSharding(mesh, partition(value.shape, axes, mesh))
+        return jax.ShapeDtypeStruct(value.shape, value.dtype, sharding=sharding)
+
+    return nnx.to_pure_dict(_skeleton(config)[1], describe)
+
+
+def is_matrix(path: jax.tree_util.KeyPath) -> bool:
+    """Tells a weight from a norm's scale by name, as stacked layers give scales two dimensions too."""
+    return not jax.tree_util.keystr(path, simple=True).endswith("norm")
+
+
+def count_params(config: ModelConfig) -> int:
+    return sum(leaf.size for leaf in jax.tree.leaves(_skeleton(config)[1]))
+
+
+@functools.cache
+def _skeleton(config: ModelConfig) -> tuple[nnx.GraphDef[Transformer], nnx.State]:
+    return jax.eval_shape(lambda: nnx.split(Transformer(config, nnx.Rngs(0))))

@@ -1,0 +1,8 @@
+"""Training objectives. Each is two pure functions; see `Objective`."""
+
+from dlmjax.objectives.autoregressive import ar
+from dlmjax.objectives.base import Objective, weighted_cross_entropy
+from dlmjax.objectives.masked_diffusion import masked
+from dlmjax.objectives.prefix_conditioned import pcd
+
+__all__ = ["Objective", "ar", "masked", "pcd", "weighted_cross_entropy"]

@@ -1,0 +1,33 @@
+"""What an objective is."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+from jaxtyping import PRNGKeyArray
+
+from dlmjax.models.transformer import Transformer
+from dlmjax.patterns import Pattern
+from dlmjax.types import Batch, Context, Terms, View
+
+
+def weighted_cross_entropy(model: Transformer, view: View) -> Terms:
+    """The usual loss: one forward pass, and Σ weights · CE against the view's targets."""
+    hidden = model(view.inputs, view.positions, view.layout)
+    loss, _ = model.cross_entropy(hidden, view.targets, view.weights)
+    return {"loss": loss, "scored_tokens": jnp.count_nonzero(view.weights)}
+
+
+class Objective(NamedTuple):
+    """A way to train, as pure functions. The driver adds sharding, accumulation and checkpoints."""
+
+    corrupt: Callable[[PRNGKeyArray, Batch, Context], View]
+    """Holds all the randomness, and runs once on the global batch."""
+    loss: Callable[[Transformer, View], Terms] = weighted_cross_entropy
+    """Runs on any subset of the view's rows, so each term must be a sum over rows."""
+    init: Callable[[], Any] = lambda: None
+    """Returns the first state, any pytree of arrays. `corrupt` finds it in `context.state`."""
+    update: Callable[[Any, Terms], Any] = lambda state, terms: state
+    """Advances the state once a step, from the summed terms. A skipped step leaves it alone."""
+    pattern: Pattern | None = None
+    """How to decode and evaluate the trained model. By default it is read off the first view's layout."""

@@ -1,0 +1,47 @@
+"""Masked diffusion, the baseline (MDLM, arXiv:2406.07524; MD4, arXiv:2406.04329; LLaDA, arXiv:2502.09992)."""
+
+import jax.numpy as jnp
+from jaxtyping import PRNGKeyArray
+
+from dlmjax.corruption import Schedule, linear
+from dlmjax.corruption.masking import T_RANGE
+from dlmjax.objectives.base import Objective
+from dlmjax.objectives.recipe import Roles, denoising
+from dlmjax.patterns import Pattern
+from dlmjax.types import Batch
+
+
+def masked(
+    *,
+    schedule: Schedule | None = None,
+    t_range: tuple[float, float] = T_RANGE,
+    weighted: bool = True,
+    shift: bool = False,
+) -> Objective:
+    """Masks each token with probability m(t), and scores Σ m'(t)/m(t) · CE over the maskable tokens.
+
+    This bounds the negative log-likelihood. A prompt given by the data is never masked, and the
+    pipeline's drawn splits are ignored.
+
+    Args:
+      schedule: m(t); linear by default.
+      t_range: t is uniform in this range.
+      weighted: if off, the loss is the plain mean over masked tokens, and no longer a bound.
+      shift: read position i from output i - 1, as Dream does.
+
+    >>> masked(shift=True).pattern
+    Pattern(attention='bidirectional', shift=True, block_size=None)
+    """
+    return denoising(
+        masked_roles,
+        pattern=Pattern("bidirectional", shift=shift),
+        schedule=schedule or linear(),
+        t_range=t_range,
+        weighted=weighted,
+    )
+
+
+def masked_roles(key: PRNGKeyArray, batch: Batch) -> Roles:
+    free = (batch.segments > 0) & ~batch.is_prompt
+    none = jnp.zeros_like(free)
+    return Roles(batch.segments, maskable=free, causal=none, predicted=none, counted=free)

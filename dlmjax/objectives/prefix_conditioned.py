@@ -1,0 +1,118 @@
+"""Prefix-Conditioned Diffusion (Lu, Liu, Guo and Li, arXiv:2608.09424)."""
+
+from collections.abc import Mapping
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import PRNGKeyArray
+
+from dlmjax.corruption import Schedule, linear
+from dlmjax.corruption.masking import T_RANGE
+from dlmjax.errors import UsageError
+from dlmjax.objectives.base import Objective
+from dlmjax.objectives.masked_diffusion import masked_roles
+from dlmjax.objectives.recipe import Roles, denoising
+from dlmjax.patterns import Pattern, count_before, document_starts
+from dlmjax.types import Batch
+
+_ARMS = ("pcd", "masked", "ar")
+
+
+def pcd(
+    *,
+    schedule: Schedule | None = None,
+    t_range: tuple[float, float] = T_RANGE,
+    weighted: bool = True,
+    clean_prefix: bool = True,
+    causal_prefix: bool = True,
+    next_token_labels: bool = True,
+    predict_boundary: bool = False,
+    score_prompt: bool = False,
+    ar_weight: float = 1.0,
+    diffusion_weight: float = 1.0,
+    window: int | None = None,
+    mix: Mapping[str, float] | None = None,
+) -> Objective:
+    """Trains on a clean, causal prefix and a masked continuation, which is what generation will see.
+
+        loss = (ar_weight · Σ prefix CE + diffusion_weight · Σ m'(t)/m(t) · masked CE) / tokens
+
+    The prefix is `batch.is_prefix`. An empty one gives `masked`, and a whole document gives `ar`.
+
+    Args:
+      schedule, t_range, weighted: as in `masked`.
+      clean_prefix, causal_prefix, next_token_labels: the paper's three changes, to ablate one by one.
+      predict_boundary: the prefix's last position also predicts the continuation's first token. That
+        token is then scored twice, and the loss is no longer a tight bound.
+      score_prompt: a prompt given by the data gets the next-token loss too.
+      ar_weight, diffusion_weight: the weights of the two terms.
+      window: cut each continuation to this many tokens, for a model that will decode block by block.
+      mix: relative odds with which a document is trained as `pcd`, `masked` or `ar`.
+
+    >>> pcd().pattern.attention, pcd(causal_prefix=False, next_token_labels=False).pattern.attention
+    ('pcd', 'bidirectional')
+    """
+    if next_token_labels and not (clean_prefix and causal_prefix):
+        raise UsageError(
+            "Next-token labels need a clean and causal prefix, or a position would see its own label. "
+            "Turn next_token_labels off, or clean_prefix and causal_prefix on."
+        )
+    if (predict_boundary or score_prompt) and not next_token_labels:
+        raise UsageError("predict_boundary and score_prompt extend next_token_labels, which is off.")
+    if min(ar_weight, diffusion_weight) < 0 or ar_weight + diffusion_weight == 0:
+        raise UsageError("ar_weight and diffusion_weight cannot be negative, or both 0.")
+    if window is not None and window < 1:
+        raise UsageError(f"window must be at least 1; got {window}.")
+    odds = _mixing_odds({"pcd": 1.0} if mix is None else mix)
+
+    def pcd_roles(batch: Batch) -> Roles:
+        prefix = (batch.is_prefix | batch.is_prompt) & (batch.segments > 0)
+        continuation = (batch.segments > 0) & ~prefix
+        depth = count_before(continuation, batch.segments)
+        if window is not None:
+            continuation &= depth < window
+        kept = prefix | continuation
+        counted = kept & (score_prompt | ~batch.is_prompt)
+        boundary = continuation & (depth == 0) & predict_boundary
+        return Roles(
+            segments=jnp.where(kept, batch.segments, 0),
+            maskable=continuation if clean_prefix else kept & ~batch.is_prompt,
+            causal=prefix & causal_prefix,
+            predicted=((prefix & counted) | boundary) & next_token_labels,
+            counted=counted,
+        )
+
+    def ar_roles(batch: Batch) -> Roles:
+        valid = batch.segments > 0
+        counted = valid & (score_prompt | ~batch.is_prompt)
+        return Roles(batch.segments, jnp.zeros_like(valid), causal=valid, predicted=counted, counted=counted)
+
+    def cast_roles(key: PRNGKeyArray, batch: Batch) -> Roles:
+        if odds[0] == 1:
+            return pcd_roles(batch)
+        draws = jax.random.choice(key, len(_ARMS), batch.tokens.shape, p=odds)
+        arm = jnp.take_along_axis(draws, document_starts(batch.segments), axis=1)
+        arms = pcd_roles(batch), masked_roles(key, batch), ar_roles(batch)
+        return jax.tree.map(lambda *fields: jax.lax.select_n(arm, *fields), *arms)
+
+    if odds[2] == 1:
+        pattern = Pattern("causal")
+    else:
+        pattern = Pattern("pcd" if causal_prefix and odds[0] else "bidirectional", block_size=window)
+    return denoising(
+        cast_roles,
+        pattern=pattern,
+        schedule=schedule or linear(),
+        t_range=t_range,
+        weighted=weighted,
+        ar_weight=ar_weight,
+        diffusion_weight=diffusion_weight,
+    )
+
+
+def _mixing_odds(mix: Mapping[str, float]) -> np.ndarray:
+    odds = np.array([mix.get(arm, 0.0) for arm in _ARMS], float)
+    if set(mix) - set(_ARMS) or odds.min() < 0 or odds.sum() == 0:
+        raise UsageError(f"mix takes odds for {', '.join(_ARMS)}: none negative, not all 0. Got {dict(mix)}.")
+    return odds / odds.sum()

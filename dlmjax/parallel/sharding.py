@@ -1,0 +1,58 @@
+"""The one table from an array's logical axes to mesh axes.
+
+Compiled code finds the mesh through `jax.set_mesh`. With none set, nothing is split.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
+from jaxtyping import Array
+
+RULES: dict[str | None, tuple[str, ...]] = {
+    "rows": ("data", "fsdp", "expert"),
+    "width": ("fsdp",),
+    "heads": ("tensor",),
+    "mlp": ("tensor",),
+    "vocab": ("tensor",),
+    "layers": (),
+    None: (),
+}
+
+
+def mesh_axes(logical: str | None, mesh: Mesh | AbstractMesh | None = None) -> tuple[str, ...]:
+    """Returns the mesh axes that really split a logical axis."""
+    mesh = jax.sharding.get_abstract_mesh() if mesh is None else mesh
+    return tuple(axis for axis in RULES[logical] if mesh.shape.get(axis, 1) > 1)
+
+
+def shard_count(logical: str | None, mesh: Mesh | AbstractMesh | None = None) -> int:
+    mesh = jax.sharding.get_abstract_mesh() if mesh is None else mesh
+    return math.prod(mesh.shape[axis] for axis in mesh_axes(logical, mesh))
+
+
+def partition(
+    shape: Sequence[int], axes: Sequence[str | None], mesh: Mesh | AbstractMesh | None = None
+) -> PartitionSpec:
+    """Maps logical axes to mesh axes. A dimension that its mesh axes do not divide stays whole."""
+    return PartitionSpec(
+        *(
+            (mesh_axes(axis, mesh) or None) if size % shard_count(axis, mesh) == 0 else None
+            for size, axis in zip(shape, axes, strict=False)
+        )
+    )
+
+
+def constrain(array: Array, *axes: str | None) -> Array:
+    """Pins an array's sharding inside compiled code. Trailing dimensions stay whole."""
+    if jax.sharding.get_abstract_mesh().size <= 1:
+        return array
+    return jax.lax.with_sharding_constraint(array, partition(array.shape, axes))
+
+
+def put_rows(tree: Any, mesh: Mesh) -> Any:
+    """Moves host arrays to the mesh, split by their leading axis."""
+    shardings = jax.tree.map(lambda leaf: NamedSharding(mesh, partition(leaf.shape, ["rows"], mesh)), tree)
+    return jax.device_put(tree, shardings)

@@ -1,0 +1,57 @@
+"""One kind of path for local files and for `gs://`, `hf://` and other fsspec addresses."""
+
+import json
+import os
+import warnings
+from typing import Any
+
+from upath import UPath
+
+from dlmjax.errors import UsageError
+
+PathLike = str | os.PathLike[str] | UPath
+
+
+def as_path(location: PathLike) -> UPath:
+    """Makes a local path absolute, and leaves an address as it is."""
+    text = str(location)
+    if "://" not in text or text.startswith("file://"):
+        return UPath(os.path.abspath(os.path.expanduser(text.removeprefix("file://"))))
+    try:
+        with warnings.catch_warnings(action="ignore", category=UserWarning):
+            path = UPath(text)
+        path.fs  # noqa: B018  Fail here, by name, if the file system's library is missing.
+    except (ImportError, ValueError) as error:
+        mend = " Install the `gcs` extra, or `pip install gcsfs`." if text.startswith("gs://") else ""
+        raise UsageError(f"Cannot open {text}: {error}.{mend}") from error
+    return path
+
+
+def is_local(path: UPath) -> bool:
+    return not path.protocol
+
+
+def write_whole(path: UPath, text: str) -> None:
+    """Writes a file so that a reader, or a crash, finds the old text or the new and never a part."""
+    if not is_local(path):  # An object store publishes a file only when its upload completes.
+        path.write_bytes(text.encode())
+        return
+    partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
+    with open(str(partial), "wb") as file:
+        file.write(text.encode())
+        file.flush()
+        os.fsync(file.fileno())
+    os.replace(str(partial), str(path))
+
+
+def write_json(path: UPath, value: Any) -> None:
+    write_whole(path, json.dumps(value, indent=2, ensure_ascii=False) + "\n")
+
+
+def read_json(path: UPath) -> Any:
+    try:
+        return json.loads(path.read_bytes())
+    except FileNotFoundError:
+        raise UsageError(f"{path} is missing. Restore it from a copy.") from None
+    except ValueError as error:
+        raise UsageError(f"{path} is not valid JSON ({error}). Restore it from a copy.") from None

@@ -1,0 +1,8 @@
+"""Decoding: one compiled loop that predicts, draws candidates and lets a planner choose."""
+
+from dlmjax.sampling.options import Decoding
+from dlmjax.sampling.planners import Planner, Step, take_best
+from dlmjax.sampling.results import Progress, Sample, Trace
+from dlmjax.sampling.tokens import Candidates
+
+__all__ = ["Candidates", "Decoding", "Planner", "Progress", "Sample", "Step", "Trace", "take_best"]

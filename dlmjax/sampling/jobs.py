@@ -1,0 +1,133 @@
+"""One prompt's decoding, from its checks to its sample. It takes several rounds if it outgrows the context."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from dlmjax.errors import UsageError
+from dlmjax.sampling.canvas import Request, block_slots, split_steps
+from dlmjax.sampling.loop import History
+from dlmjax.sampling.options import Decoding
+from dlmjax.sampling.program import ModelTraits, Program
+from dlmjax.sampling.results import Sample, Trace
+
+_DEFAULT_NEW_TOKENS = 128
+
+
+class Job:
+    def __init__(
+        self,
+        index: int,
+        prompt: Sequence[int],
+        suffix: Sequence[int],
+        model: ModelTraits,
+        options: Decoding,
+        program: Program,
+    ) -> None:
+        self.index, self._model, self._program = index, model, program
+        self._suffix = self._checked_ids(suffix, "suffix")
+        self._prompt = self._checked_ids(prompt, "prompt")
+        if not self._prompt and program.attention == "causal":
+            self._prompt = [model.eos_id]  # Nothing predicts a first token, so EOS stands in as a start.
+        if self._suffix and not program.sees_later_blocks:
+            raise UsageError(
+                "Infilling needs attention that can see the suffix: bidirectional, or pcd without join_blocks."
+            )
+        self.new_tokens = self._fit(options.max_new_tokens)
+        self._slots = block_slots(len(self._prompt), self.new_tokens, program)
+        if not program.join_blocks:  # Whole blocks stop at the end of the context.
+            self._slots[-1] -= max(0, len(self._prompt) + sum(self._slots) - model.context_length)
+        self._steps = split_steps(options.steps, self._slots)
+
+        self.tokens: list[int] = []
+        self.finished = False
+        self._window = list(self._prompt)
+        self._rounds = self._steps_taken = self._cache_passes = 0
+        self._history: list[History] = []
+
+    def next_request(self) -> Request:
+        """Takes the blocks that fit in the context. If none does, the older half of the window is let go."""
+        blocks, context = len(self._slots), self._model.context_length
+        if self._program.join_blocks:
+            size = self._slots[0]
+            if len(self._window) + size > context:
+                self._window = self._window[-min(context // 2, context - size) :]
+            blocks = (context - len(self._window)) // size
+        slots, steps = sum(self._slots[:blocks]), self._steps[:blocks]
+        return Request(self.index, self._window, self._suffix, slots, steps, self._rounds)
+
+    def so_far(self, fresh: np.ndarray) -> list[int]:
+        """Returns the output, with those of a round's slots that stand before its first mask."""
+        return _before([*self.tokens, *fresh.tolist()], self._program.mask_id)[: self.new_tokens]
+
+    def record(
+        self,
+        request: Request,
+        fresh: np.ndarray,
+        history: History | None,
+        steps: int,
+        cache_passes: int,
+        stopped: bool,
+    ) -> None:
+        """Takes in the free slots of a finished round."""
+        if history is not None:
+            self._history.append(
+                history._replace(step=history.step + self._steps_taken * (history.step >= 0))
+            )
+        self.tokens = self.so_far(fresh)
+        self._window = [*self._window, *fresh.tolist()]
+        del self._slots[: len(request.steps)], self._steps[: len(request.steps)]
+        self._rounds += 1
+        self._steps_taken += steps
+        self._cache_passes += cache_passes
+        ended = self._program.stop_at_eos and self._program.eos_id in self.tokens
+        self.finished = stopped or ended or not self._slots
+
+    def sample(self) -> Sample:
+        tokens = _before(self.tokens, self._program.eos_id) if self._program.stop_at_eos else self.tokens
+        trace = None
+        if self._history:
+            fields = (
+                np.concatenate(rounds)[: len(tokens)].tolist() for rounds in zip(*self._history, strict=True)
+            )
+            trace = Trace(
+                *fields, steps=self._steps_taken, forward_passes=self._steps_taken + self._cache_passes
+            )  # type: ignore[misc]
+        return Sample(tokens, "eos" if len(tokens) < len(self.tokens) else "length", trace=trace)
+
+    def _fit(self, asked: int | None) -> int:
+        given, context = len(self._prompt) + len(self._suffix), self._model.context_length
+        what = f"Prompt {self.index + 1}{', with its suffix,' if self._suffix else ''} has {given} tokens"
+        if given > context or (given == context and not self._program.join_blocks):
+            raise UsageError(f"{what}, which leaves no room in the model's context of {context}. Shorten it.")
+        if asked is None:
+            return (
+                _DEFAULT_NEW_TOKENS
+                if self._program.join_blocks
+                else min(_DEFAULT_NEW_TOKENS, context - given)
+            )
+        if given + asked > context and not self._program.join_blocks:
+            slide = (
+                " Or set join_blocks, which slides the context along."
+                if self._program.attention == "pcd"
+                else ""
+            )
+            raise UsageError(
+                f"{what}, and {asked} new ones would pass the model's context of {context}. "
+                f"Lower max_new_tokens to {context - given}, or shorten the prompt.{slide}"
+            )
+        return int(asked)
+
+    def _checked_ids(self, ids: Sequence[int], kind: str) -> list[int]:
+        array, size = np.asarray(ids), self._model.vocab_size
+        if array.ndim != 1 or (array.size and array.dtype.kind not in "iu"):
+            raise UsageError(
+                f"Each {kind} must be a list of token ids; {kind} {self.index + 1} is {ids!r:.60}."
+            )
+        if array.size and not 0 <= array.min() <= array.max() < size:
+            raise UsageError(f"The ids of {kind} {self.index + 1} must be from 0 to {size - 1}.")
+        return array.tolist()
+
+
+def _before(tokens: list[int], end: int) -> list[int]:
+    return tokens[: tokens.index(end)] if end in tokens else tokens

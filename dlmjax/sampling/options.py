@@ -1,0 +1,134 @@
+"""The decoding arguments, and the checks on each alone."""
+
+import dataclasses
+import math
+import numbers
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from jaxtyping import Array, PRNGKeyArray
+
+from dlmjax.corruption import Schedule, cosine, linear, polynomial
+from dlmjax.errors import UsageError, suggestion
+from dlmjax.sampling import planners
+from dlmjax.sampling.planners import Choose, Planner
+from dlmjax.sampling.results import Progress
+
+Hook = Callable[[PRNGKeyArray, Progress], Array]
+
+PLANNERS = (
+    "ancestral",
+    "random",
+    "left_to_right",
+    "confidence",
+    "margin",
+    "entropy",
+    "threshold",
+    "p2",
+    "remdm",
+)
+CACHES = ("auto", "exact", "none", "prefix", "dual")
+SCHEDULES = {"linear": linear(), "cosine": cosine(), "polynomial": polynomial()}
+
+_OWN_OPTIONS = {"threshold": "threshold", "stochasticity": "p2", "kappa": "p2", "remask_cap": "remdm"}
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Decoding:
+    """The keyword arguments of `generate`. None means the model's default; docs/decoding.md has the details."""
+
+    planner: str | Planner | Choose | None = None
+    """`confidence` by default, or `threshold` if a threshold is given."""
+    max_new_tokens: int | None = None
+    """By default 128, or what fits in the context."""
+    steps: int | None = None
+    """Over all blocks. By default one a token."""
+    block_size: int | None = None
+    temperature: float = 0.0
+    top_k: int | None = None
+    top_p: float | None = None
+    guidance: float = 0.0
+    cache: str | bool | None = "auto"
+    seed: int = 0
+
+    suppress_eos: bool = False
+    stop_at_eos: bool = True
+    stop: str | Sequence[str] = ()
+
+    attention: str | None = None
+    """Overrides the pattern that the model was trained with."""
+    join_blocks: bool | None = None
+    """Under `pcd` attention, a finished block joins the causal prefix."""
+
+    threshold: float | None = None
+    stochasticity: float | None = None
+    kappa: Callable[[Array], Array] | None = None
+    remask_cap: float | None = None
+    schedule: str | Schedule = "linear"
+    quota: str = "even"
+    tempered_confidence: bool = False
+    """Judge candidates after temperature, top-k and top-p, as Dream does, and not before, as LLaDA does."""
+
+    batch_size: int = 16
+    trace: bool = False
+    hook: Hook | None = None
+
+    @classmethod
+    def of(cls, arguments: Mapping[str, Any]) -> "Decoding":
+        known = [field.name for field in dataclasses.fields(cls)]
+        for name in arguments:
+            if name not in known:
+                raise UsageError(f"Unknown decoding argument {name}. {suggestion(name, known)}")
+        return cls(**arguments)
+
+    def __post_init__(self) -> None:
+        for name in ("max_new_tokens", "steps", "block_size", "top_k", "batch_size"):
+            self._check_number(name, numbers.Integral, 1, math.inf, "a whole number of at least 1")
+        self._check_number("seed", numbers.Integral, 0, 2**32 - 1, "a whole number from 0 to 2^32 - 1")
+        for name in ("temperature", "guidance", "stochasticity"):
+            self._check_number(name, numbers.Real, 0, 1e30, "a number of at least 0")
+        for name in ("threshold", "remask_cap"):
+            self._check_number(name, numbers.Real, 0, 1, "from 0 to 1")
+        self._check_number("top_p", numbers.Real, 1e-30, 1, "above 0 and at most 1")
+        choices = {"planner": PLANNERS, "cache": CACHES, "schedule": SCHEDULES, "quota": planners.QUOTAS}
+        for name, known in choices.items():
+            value = getattr(self, name)
+            if isinstance(value, str) and value not in known:
+                raise UsageError(f"Unknown {name} {value!r}. {suggestion(value, known)}")
+        if not all(self.stop_strings):
+            raise UsageError("A stop string cannot be empty.")
+        for name, owner in _OWN_OPTIONS.items():
+            if getattr(self, name) is not None and self._planner != owner:
+                raise UsageError(
+                    f"{name} belongs to the {owner} planner. Set planner={owner}, or leave it out."
+                )
+
+    @property
+    def stop_strings(self) -> tuple[str, ...]:
+        return (self.stop,) if isinstance(self.stop, str) else tuple(self.stop or ())
+
+    def make_planner(self) -> Planner:
+        match self._planner:
+            case Planner() as planner:
+                return planner
+            case "threshold":
+                return planners.threshold(0.95 if self.threshold is None else self.threshold)
+            case "p2":
+                return planners.p2(1.0 if self.stochasticity is None else self.stochasticity, self.kappa)
+            case "remdm":
+                return planners.remdm(0.008 if self.remask_cap is None else self.remask_cap)
+            case str(name):
+                return getattr(planners, name)
+            case choose:
+                return Planner(choose)
+
+    @property
+    def _planner(self) -> str | Planner | Choose:
+        return self.planner or ("confidence" if self.threshold is None else "threshold")
+
+    def _check_number(self, name: str, kind: type, low: float, high: float, wanted: str) -> None:
+        value: Any = getattr(self, name)
+        if value is None and getattr(Decoding, name) is None:
+            return
+        if not (isinstance(value, kind) and low <= value <= high):  # type: ignore[operator]
+            raise UsageError(f"{name} must be {wanted}; got {value!r}.")

@@ -1,0 +1,158 @@
+"""Decides, for each kind of cache, which columns a forward pass computes and which it reuses."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, Protocol, TypeVar
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Int
+
+from dlmjax.models.incremental import Span
+from dlmjax.patterns import previous_outputs
+from dlmjax.sampling.canvas import Canvas, Geometry
+from dlmjax.sampling.program import Program
+from dlmjax.types import Layout
+
+T = TypeVar("T")
+
+# Shapes are static, so the `prefix` cache's shrinking window is compiled at this many widths.
+_PREFIX_WIDTHS = 4
+
+
+class Denoiser(Protocol):
+    """What decoding calls. `IncrementalTransformer` documents it."""
+
+    head_weights: Array
+
+    def empty_cache(self, rows: int, length: int) -> Any: ...
+
+    def __call__(
+        self,
+        tokens: Array,
+        positions: Array,
+        layout: Layout,
+        *,
+        window: Span,
+        outputs: Span,
+        cache: Any,
+        keep_before: Array | None = None,
+    ) -> tuple[Array, Any]: ...
+
+
+class Passes:
+    """The forward passes over one canvas."""
+
+    def __init__(self, denoiser: Denoiser, canvas: Canvas, geometry: Geometry, program: Program) -> None:
+        self._denoiser, self._canvas, self._geometry, self._program = denoiser, canvas, geometry, program
+        self._positions = jnp.maximum(jnp.cumsum(canvas.valid, axis=1) - 1, 0)
+        self._whole = Span(0, geometry.length)
+        self.fills_prompt = program.cache == "exact" and geometry.region_start > 0
+        self.fills_blocks = (
+            program.cache == "exact" and not program.sees_later_blocks and program.attention != "causal"
+        )
+
+    def first_cache(self) -> Any:
+        """Returns the cache that decoding starts with, which holds the prompt if it is exact."""
+        if self._program.cache == "none":
+            return None
+        rows = len(self._canvas.tokens) * (2 if self._program.guidance else 1)
+        cache = self._denoiser.empty_cache(rows, self._geometry.length)
+        start = self._geometry.region_start
+        return self._fill(self._canvas.tokens, cache, start, Span(0, start)) if self.fills_prompt else cache
+
+    def open_block(self, tokens: Int[Array, "B T"], cache: Any, start: Array) -> Any:
+        """Stores the final keys and values of the block before, if later blocks cannot change them."""
+        if not self.fills_blocks:
+            return cache
+        size = self._geometry.block_size
+        fill = functools.partial(self._fill, tokens, start=start, window=Span(start - size, size))
+        return only_if(start > self._geometry.region_start, fill, cache)
+
+    def predict(
+        self, tokens: Int[Array, "B T"], cache: Any, start: Array, opening: Array
+    ) -> tuple[Float[Array, "B S D"], Any]:
+        """Returns the hidden states that predict the block at column `start`, and the cache."""
+        program, geometry = self._program, self._geometry
+        lead = int(program.shift)
+        block = Span(start - lead, geometry.block_size + (lead if program.attention != "causal" else 0))
+
+        def tail_from(column: int) -> Span:
+            return Span(column - lead, geometry.length - column + lead)
+
+        run = functools.partial(self._predict, tokens, start=start, outputs=block)
+        if program.cache == "none":
+            return run(cache, window=self._whole)
+        if program.cache == "exact":
+            return run(cache, window=tail_from(geometry.region_start) if program.sees_later_blocks else block)
+
+        # Fast-dLLM: a full pass opens each block, and later steps trust what it stored.
+        cases: list[tuple[Array, Span, Array | None]] = [(opening, self._whole, None)]
+        if program.cache == "dual":
+            cases.append((~opening, block, start))
+        else:
+            stride = -(-geometry.blocks // _PREFIX_WIDTHS) * geometry.block_size
+            for column in range(geometry.region.start, geometry.region.stop, stride):
+                cases.append(
+                    (~opening & (start >= column) & (start < column + stride), tail_from(column), start)
+                )
+        head = self._denoiser.head_weights
+        result = jnp.zeros((len(tokens), geometry.block_size, head.shape[1]), head.dtype), cache
+        for applies, window, keep_before in cases:
+            case = functools.partial(run, window=window, keep_before=keep_before)
+            result = only_if(applies, lambda result, case=case: case(result[1]), result)  # type: ignore[misc]
+        return result
+
+    def _predict(
+        self,
+        tokens: Array,
+        cache: Any,
+        *,
+        start: Array,
+        window: Span,
+        outputs: Span,
+        keep_before: Array | None = None,
+    ) -> tuple[Array, Any]:
+        hidden, cache = self._denoiser(
+            *self._inputs(tokens, start), window=window, outputs=outputs, cache=cache, keep_before=keep_before
+        )
+        if self._program.guidance:
+            # The head is linear, so u + (1 + g)(c - u) can be taken before it, and it runs once.
+            conditional, unconditional = hidden[0::2].astype(jnp.float32), hidden[1::2].astype(jnp.float32)
+            hidden = (conditional + self._program.guidance * (conditional - unconditional)).astype(
+                hidden.dtype
+            )
+        if outputs.size > self._geometry.block_size:
+            hidden = previous_outputs(hidden, outputs.of(self._positions))[:, 1:]
+        return hidden, cache
+
+    def _fill(self, tokens: Array, cache: Any, start: Array | int, window: Span) -> Any:
+        inputs = self._inputs(tokens, start)
+        return self._denoiser(*inputs, window=window, outputs=Span(window.start, 1), cache=cache)[1]
+
+    def _inputs(self, tokens: Array, start: Array | int) -> tuple[Array, Array, Layout]:
+        blocks = jnp.broadcast_to(self._blocks(start), tokens.shape)
+        layout = Layout(self._canvas.valid.astype(jnp.int32), blocks, jnp.zeros(tokens.shape, bool))
+        if not self._program.guidance:
+            return tokens, self._positions, layout
+        # Each row is followed by its copy with the context masked, so both stay on one device.
+        blind = jnp.where(self._canvas.free, tokens, self._program.mask_id)
+        doubled = jax.tree.map(lambda array: jnp.repeat(array, 2, axis=0), (self._positions, layout))
+        return jnp.stack([tokens, blind], axis=1).reshape(-1, tokens.shape[1]), *doubled
+
+    def _blocks(self, start: Array | int) -> Array:
+        """Numbers the layout's blocks by column, which orders them just as positions would."""
+        columns, size = jnp.arange(self._geometry.length), self._geometry.block_size
+        if self._program.join_blocks:
+            return jnp.where((columns >= start) & (columns < start + size), start, columns)
+        return {
+            "bidirectional": jnp.zeros_like(columns),
+            "causal": columns,
+            "pcd": jnp.minimum(columns, self._geometry.region_start),
+            "block_causal": columns // size,
+        }[self._program.attention]
+
+
+def only_if(condition: Array, change: Callable[[T], T], value: T) -> T:
+    """A loop of one turn or none, which updates a cache in place where `lax.cond` would copy it."""
+    return jax.lax.fori_loop(0, condition.astype(jnp.int32), lambda _, value: change(value), value)

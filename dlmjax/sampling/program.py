@@ -1,0 +1,131 @@
+"""Settles a model's pattern and the user's arguments into the static description of one compiled loop."""
+
+import dataclasses
+from typing import Literal, cast
+
+from dlmjax.corruption import Schedule
+from dlmjax.errors import UsageError
+from dlmjax.patterns import Attention, Pattern
+from dlmjax.sampling import planners
+from dlmjax.sampling.options import SCHEDULES, Decoding, Hook
+from dlmjax.sampling.planners import Planner
+from dlmjax.sampling.tokens import TokenDraw
+
+CacheKind = Literal["exact", "none", "prefix", "dual"]
+
+_DEFAULT_BLOCK_SIZE = 32
+
+
+@dataclasses.dataclass(frozen=True)
+class ModelTraits:
+    """What decoding must know of a model beside its weights."""
+
+    pattern: Pattern
+    vocab_size: int
+    mask_id: int
+    eos_id: int
+    context_length: int
+    unused_ids: tuple[int, ...] = ()
+    """Rows of the head that no token stands for. They are never drawn."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Program:
+    attention: Attention
+    join_blocks: bool
+    shift: bool
+    block_size: int | None
+    """None is one block."""
+    cache: CacheKind
+    planner: Planner
+    quota: str
+    schedule: Schedule
+    draw: TokenDraw
+    guidance: float
+    mask_id: int
+    eos_id: int
+    stop_at_eos: bool
+    trace: bool
+    hook: Hook | None
+
+    @property
+    def sees_later_blocks(self) -> bool:
+        return self.attention in ("bidirectional", "pcd") and not self.join_blocks
+
+
+def make_program(model: ModelTraits, options: Decoding) -> Program:
+    """Fills in defaults from the model, and refuses settings that contradict it or each other."""
+    trained = model.pattern
+    attention = cast(Attention, options.attention or trained.attention)
+    join_blocks = options.join_blocks
+    if join_blocks is None:
+        join_blocks = attention == "pcd" and trained.block_size is not None
+    if join_blocks and attention != "pcd":
+        raise UsageError(f"join_blocks needs pcd attention, and this is {attention}. Leave it out.")
+
+    block_size, planner = options.block_size, options.make_planner()
+    if attention == "causal":
+        _check_autoregressive(trained, options)
+        block_size, planner = 1, planners.left_to_right
+    elif trained.attention == "causal":
+        raise UsageError(f"This model is autoregressive and cannot denoise. Leave attention={attention} out.")
+    elif join_blocks or attention == "block_causal":
+        block_size = block_size or trained.block_size or _DEFAULT_BLOCK_SIZE
+    pattern = Pattern(attention, trained.shift, block_size)
+    if join_blocks and block_size and block_size >= model.context_length:
+        raise UsageError(
+            f"join_blocks needs a block_size below the context of {model.context_length} tokens."
+        )
+
+    banned = (model.mask_id, *model.unused_ids, *([model.eos_id] if options.suppress_eos else []))
+    return Program(
+        attention=attention,
+        join_blocks=join_blocks,
+        shift=pattern.reads_previous_output,
+        block_size=block_size,
+        cache=_choose_cache(options.cache, attention),
+        planner=planner,
+        quota=options.quota,
+        schedule=SCHEDULES[options.schedule] if isinstance(options.schedule, str) else options.schedule,
+        draw=TokenDraw(
+            options.temperature, options.top_k, options.top_p, options.tempered_confidence, banned
+        ),
+        guidance=options.guidance,
+        mask_id=model.mask_id,
+        eos_id=model.eos_id,
+        stop_at_eos=options.stop_at_eos,
+        trace=options.trace,
+        hook=options.hook,
+    )
+
+
+def _check_autoregressive(trained: Pattern, options: Decoding) -> None:
+    if trained.attention not in ("causal", "pcd") and not trained.shift:
+        raise UsageError("attention=causal needs a model that learnt next-token labels: ar, pcd or shifted.")
+    redundant = {
+        "planner": options.planner in (None, "left_to_right"),
+        "threshold": options.threshold is None,
+        "block_size": options.block_size in (None, 1),
+        "steps": options.steps in (None, options.max_new_tokens),
+    }
+    if names := [name for name, harmless in redundant.items() if not harmless]:
+        raise UsageError(
+            f"Autoregressive decoding takes one token a step, from left to right. Leave out {', '.join(names)}."
+        )
+
+
+def _choose_cache(asked: str | bool | None, attention: Attention) -> CacheKind:
+    kind = asked if isinstance(asked, str) else "exact" if asked else "none"
+    if kind == "auto":
+        return "none" if attention == "bidirectional" else "exact"
+    if kind == "exact" and attention == "bidirectional":
+        raise UsageError(
+            "No cache is exact under bidirectional attention, where every token sees the masks change. "
+            "Use cache=none, or the approximate prefix or dual."
+        )
+    if kind in ("prefix", "dual") and attention != "bidirectional":
+        raise UsageError(
+            f"cache={kind} is an approximation for bidirectional attention; {attention} has an exact cache. "
+            "Leave cache out, or set attention=bidirectional."
+        )
+    return cast(CacheKind, kind)

@@ -1,0 +1,46 @@
+"""What decoding hands to users: samples, their traces, and a hook's view of a step."""
+
+import dataclasses
+from typing import Literal, NamedTuple
+
+from jaxtyping import Array, Bool, Int
+
+
+@dataclasses.dataclass(frozen=True)
+class Trace:
+    """How a sample came about. Each list has an entry for each of its tokens, as of its last commit."""
+
+    step: list[int]
+    """Counted from 0 over all blocks."""
+    confidence: list[float]
+    entropy: list[float]
+    """Of the model's prediction for that position, in nats."""
+    remasks: list[int]
+    steps: int
+    """The steps that this sample took."""
+    forward_passes: int
+    """Its steps, and the passes that only filled a cache. Guidance doubles a pass's rows."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Sample:
+    """One continuation, without its prompt, its EOS or its stop string."""
+
+    tokens: list[int]
+    finish_reason: Literal["eos", "length", "stop"]
+    text: str = ""
+    trace: Trace | None = None
+
+
+class Progress(NamedTuple):
+    """One row's generated region, of R slots, just after a step. A hook returns the tokens to go on with."""
+
+    tokens: Int[Array, "R"]
+    previous: Int[Array, "R"]
+    """The tokens before the step."""
+    free: Bool[Array, "R"]
+    """The slots that are being generated. The rest are prompt or padding."""
+    editable: Bool[Array, "R"]
+    """The free slots of this block and of later ones. Edits elsewhere are ignored."""
+    step: Int[Array, ""]
+    mask_id: int

@@ -1,0 +1,112 @@
+"""Opens a run's training and validation data, and chooses its tokenizer."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+from upath import UPath
+
+from dlmjax.config.settings import DataSettings
+from dlmjax.data.datasets import Source, find_source, open_store, raw_corpora
+from dlmjax.data.readers import ReadOptions
+from dlmjax.data.rows import JoinedRows, RowOptions, Rows, make_rows
+from dlmjax.data.selection import Selection, hold_out
+from dlmjax.data.store import TokenStore, digest
+from dlmjax.data.tokenizer import Tokenizer
+from dlmjax.data.tokenizer_specs import is_trained, make_tokenizer
+from dlmjax.errors import UsageError
+
+Options = TypeVar("Options", ReadOptions, RowOptions)
+Report = Callable[[str], None]
+
+
+@dataclasses.dataclass(frozen=True)
+class Corpora:
+    selections: Sequence[Selection]
+    train: Sequence[Rows]
+    valid: Rows
+
+    @property
+    def fingerprint(self) -> str:
+        return _fingerprint(self.selections)
+
+
+def options_of(kind: type[Options], data: DataSettings) -> Options:
+    values: dict[str, Any] = {field.name: getattr(data, field.name) for field in dataclasses.fields(kind)}
+    return kind(**values)
+
+
+def find_sources(data: DataSettings, report: Report) -> tuple[list[Source], list[Source]]:
+    """Resolves every path now, so that a wrong one shows before any long work."""
+    if not data.train:
+        raise UsageError("data.train is not set. Name files, a folder or a glob: --config.data.train=PATH.")
+    if data.weights is not None and len(data.weights) != len(data.train):
+        raise UsageError(
+            f"data.weights has {len(data.weights)} entries and data.train has {len(data.train)}. Give one for each."
+        )
+    options = options_of(ReadOptions, data)
+    train, valid = (
+        [find_source(path, options, report) for path in paths] for paths in (data.train, data.valid)
+    )
+    return train, valid
+
+
+def choose_tokenizer(
+    spec: str | None, sources: Sequence[Source], given: Tokenizer | None, report: Report
+) -> Tokenizer:
+    """A tokenizer `given` by an earlier model, or else a prepared store's, wins over training a new one."""
+    if spec and not is_trained(spec):
+        return make_tokenizer(spec)
+    given = given or next((source.tokenizer for source in sources if isinstance(source, TokenStore)), None)
+    if given is not None:
+        return given
+    if spec:
+        report(f"Training the tokenizer {spec}")
+    return make_tokenizer(spec or "bytes", raw_corpora(sources))
+
+
+def open_corpora(
+    data: DataSettings,
+    train: Sequence[Source],
+    valid: Sequence[Source],
+    tokenizer: Tokenizer,
+    cache: UPath,
+    report: Report,
+) -> Corpora:
+    # Validation files are small, so a fault in one shows before the long work on the others.
+    held_out = [Selection(open_store(source, tokenizer, cache, report)) for source in valid]
+    selections = []
+    for source in train:
+        store = open_store(source, tokenizer, cache, report)
+        kept, held = (Selection(store), None) if valid else hold_out(store, data.holdout)
+        selections.append(kept)
+        held_out += [held] if held else []
+    train_rows = _rows_of(selections, data, tokenizer, "training", report)
+    return Corpora(
+        selections, train_rows, JoinedRows(_rows_of(held_out, data, tokenizer, "validation", report))
+    )
+
+
+def open_validation(
+    data: DataSettings, tokenizer: Tokenizer, cache: UPath, report: Report
+) -> tuple[Rows, str]:
+    """Returns the validation rows alone, and a hash of their tokens."""
+    sources = [find_source(path, options_of(ReadOptions, data), report) for path in data.valid or data.train]
+    stores = [open_store(source, tokenizer, cache, report) for source in sources]
+    selections = [Selection(store) if data.valid else hold_out(store, data.holdout)[1] for store in stores]
+    return JoinedRows(_rows_of(selections, data, tokenizer, "validation", report)), _fingerprint(selections)
+
+
+def _rows_of(
+    selections: Sequence[Selection], data: DataSettings, tokenizer: Tokenizer, purpose: str, report: Report
+) -> Sequence[Rows]:
+    sources = [
+        make_rows(selection, options_of(RowOptions, data), tokenizer.eos_id) for selection in selections
+    ]
+    if dropped := sum(rows.dropped for rows in sources):
+        report(f"Leaving out {dropped:,} {purpose} pair(s) longer than data.seq_len={data.seq_len}.")
+    return sources
+
+
+def _fingerprint(selections: Sequence[Selection]) -> str:
+    return digest([(selection.store.sha256, selection.spans) for selection in selections])

@@ -1,0 +1,53 @@
+"""Looks at a user's objective before training: whether it keeps the protocol, and how it attends."""
+
+import jax
+import numpy as np
+
+from dlmjax.errors import UsageError
+from dlmjax.kernels.attention import visibility
+from dlmjax.models.params import bind
+from dlmjax.patterns import Pattern
+from dlmjax.training.step import Trainer
+from dlmjax.types import Batch, View
+
+_RESERVED_TERMS = {"step", "grad_norm", "learning_rate", "tokens", "skipped_steps", "skipped_in_a_row"}
+_ROWS_TO_INSPECT = 4
+
+
+def check_protocol(trainer: Trainer, batch: Batch) -> None:
+    """Traces the objective on shapes alone, so that a mistake is named before anything is compiled."""
+    state = trainer.abstract_state
+    view = jax.eval_shape(trainer.corrupt, batch, 0, state.objective)
+    if not isinstance(view, View):
+        raise UsageError(
+            f"The objective's corrupt must return a dlmjax.View; it returned {type(view).__name__}."
+        )
+    for path, leaf in jax.tree.leaves_with_path(view):
+        if leaf.shape[:1] != view.inputs.shape[:1]:
+            raise UsageError(
+                f"view{jax.tree_util.keystr(path)} has the shape {leaf.shape}. Every array of a View needs a "
+                f"leading axis of {view.inputs.shape[0]} rows, so that it can be cut into shards and microbatches."
+            )
+    terms = jax.eval_shape(
+        lambda params, view: trainer.objective.loss(bind(trainer.model, params), view), state.params, view
+    )
+    if not isinstance(terms, dict) or getattr(terms.get("loss"), "shape", None) != ():
+        raise UsageError('The objective\'s loss must return a dict of arrays with a scalar under "loss".')
+    if taken := sorted(_RESERVED_TERMS & set(terms)):
+        raise UsageError(f"The objective's term {taken[0]!r} has the name of a built-in metric. Rename it.")
+
+
+def infer_pattern(trainer: Trainer, batch: Batch) -> Pattern:
+    """Returns the known pattern that lets each token see just what the objective's first view does."""
+    view = jax.jit(lambda batch: trainer.corrupt(batch, 0, trainer.objective.init()))(batch)
+    if view.layout.segments.shape == batch.segments.shape:
+        layout, is_prefix = jax.tree.map(lambda leaf: leaf[:_ROWS_TO_INSPECT], (view.layout, batch.is_prefix))
+        valid, seen = np.asarray(layout.segments) > 0, np.asarray(visibility(layout, layout))
+        for pattern in (Pattern("bidirectional"), Pattern("causal"), Pattern("pcd")):
+            known = pattern.layout(layout.segments, is_prefix)
+            if np.array_equal(np.asarray(visibility(known, known))[valid], seen[valid]):
+                return pattern
+    raise UsageError(
+        "The objective's layout is not bidirectional, causal or PCD over batch.is_prefix, so it is unclear how "
+        'to decode its model. Say so with Objective(..., pattern=dlmjax.Pattern("pcd")), or another pattern.'
+    )

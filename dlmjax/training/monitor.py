@@ -1,0 +1,94 @@
+"""Reads each step's metrics, one step late so that the device never waits, and shows and logs them."""
+
+import time
+from collections.abc import Callable
+
+import jax
+
+from dlmjax.config.settings import Settings
+from dlmjax.display.console import clock
+from dlmjax.errors import TrainingDiverged
+from dlmjax.types import Terms
+from dlmjax.workdir.metrics import MetricsWriter
+
+_SHOWN_TERMS = {"loss": "loss", "ar_loss": "ar", "diffusion_loss": "diff"}
+_SMOOTHING = 0.1
+
+
+def is_due(step: int, every: int, last_step: int) -> bool:
+    return every > 0 and (step % every == 0 or step == last_step)
+
+
+class Monitor:
+    def __init__(
+        self,
+        settings: Settings,
+        writer: MetricsWriter,
+        show: Callable[[float | None, str], None],
+        say: Callable[[str], None],
+    ) -> None:
+        self._settings, self._writer, self._show, self._say = settings, writer, show, say
+        self._pending: tuple[int, Terms] | None = None
+        self._smooth: dict[str, float] = {}
+        self._last_time: float | None = None
+        self._tokens, self._seconds = 0, 0.0
+        self.skipped_in_a_row = 0
+
+    def submit(self, step: int, metrics: Terms) -> None:
+        self.catch_up()
+        self._pending = step, metrics
+
+    def catch_up(self) -> None:
+        """Waits for the last step that was submitted, and handles it."""
+        if self._pending is None:
+            return
+        (step, arrays), self._pending = self._pending, None
+        metrics = {name: value.item() for name, value in jax.device_get(arrays).items()}
+        self.skipped_in_a_row = metrics.pop("skipped_in_a_row")
+        self._track(metrics)
+        train = self._settings.train
+        if is_due(step, self._settings.log.every, train.steps):
+            speed = {"tokens_per_second": self._tokens / self._seconds} if self._seconds else {}
+            self._writer.write(step, {"loss": metrics["loss"], **metrics, **speed})
+            self._tokens, self._seconds = 0, 0.0
+        self._show(step / train.steps, self._status(step))
+
+        if self.skipped_in_a_row:
+            self._say(
+                f"Step {step} was skipped: its loss or gradient is not finite ({metrics['skipped_steps']} so far)."
+            )
+        if self.skipped_in_a_row >= train.max_skipped_in_a_row:
+            raise TrainingDiverged(
+                f"Training stopped at step {step}, after {self.skipped_in_a_row} non-finite steps in a row. The "
+                "checkpoints from before them are intact. Lower optimizer.learning_rate, or check the objective."
+            )
+
+    def restart_clock(self) -> None:
+        """Keeps evaluation and saving out of the throughput."""
+        self._last_time = time.perf_counter()
+
+    def _track(self, metrics: dict[str, float]) -> None:
+        now = time.perf_counter()
+        fresh = (
+            {} if self.skipped_in_a_row else {name: metrics[name] for name in _SHOWN_TERMS if name in metrics}
+        )
+        if self._last_time is not None:  # The first step's time is its compilation's.
+            self._tokens += int(metrics["tokens"])
+            self._seconds += now - self._last_time
+            fresh |= {"seconds": now - self._last_time, "tokens": metrics["tokens"]}
+        self._last_time = now
+        for name, value in fresh.items():
+            self._smooth[name] = (1 - _SMOOTHING) * self._smooth.get(name, value) + _SMOOTHING * value
+
+    def _status(self, step: int) -> str:
+        steps, smooth = self._settings.train.steps, self._smooth
+        parts = [
+            f"{step}/{steps}",
+            *(f"{label} {smooth[name]:.2f}" for name, label in _SHOWN_TERMS.items() if name in smooth),
+        ]
+        if "seconds" in smooth:
+            parts += [
+                f"{smooth['tokens'] / smooth['seconds']:,.0f} tok/s",
+                f"{clock((steps - step) * smooth['seconds'])} left",
+            ]
+        return " ".join(parts)

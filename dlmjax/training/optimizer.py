@@ -1,0 +1,62 @@
+"""Optax optimizers and learning-rate schedules."""
+
+import jax
+import optax
+
+from dlmjax.config.settings import OptimizerSettings
+from dlmjax.models.params import Params, is_matrix
+
+
+def make_optimizer(settings: OptimizerSettings) -> optax.GradientTransformation:
+    """Returns the update at a learning rate of 1.
+
+    The step scales it by the schedule. So the rate follows the run's step, skipped steps included, and a
+    schedule can change without touching the stored state.
+    """
+    decayed = lambda params: jax.tree.map_with_path(lambda path, _: is_matrix(path), params)  # noqa: E731
+    if settings.name == "adamw":
+        update = optax.adamw(
+            1.0, settings.b1, settings.b2, settings.eps, weight_decay=settings.weight_decay, mask=decayed
+        )
+    else:
+        update = optax.chain(
+            optax.contrib.muon(
+                1.0,
+                eps=settings.eps,
+                adam_b1=settings.b1,
+                adam_b2=settings.b2,
+                muon_weight_dimension_numbers=_muon_matrices,
+                consistent_rms=0.2,  # Gives updates the size of AdamW's, so one learning rate serves both.
+            ),
+            optax.add_decayed_weights(-settings.weight_decay, decayed),
+        )
+    return optax.chain(
+        optax.clip_by_global_norm(settings.clip_norm) if settings.clip_norm else optax.identity(), update
+    )
+
+
+def make_schedule(settings: OptimizerSettings, steps: int) -> optax.Schedule:
+    """Maps the number of steps taken to the next step's learning rate.
+
+    >>> schedule = make_schedule(OptimizerSettings(schedule="wsd", learning_rate=1, warmup_steps=2), 10)
+    >>> [round(float(schedule(step)), 2) for step in (0, 1, 2, 8, 9, 10)]
+    [0.5, 1.0, 1.0, 1.0, 0.55, 0.1]
+    """
+    peak, end = settings.learning_rate, settings.schedule_steps or steps
+    warmup = min(settings.warmup_steps, end)
+    after_warmup = optax.constant_schedule(peak)
+    if settings.schedule == "cosine":
+        after_warmup = optax.cosine_decay_schedule(peak, max(1, end - warmup), settings.final_ratio)
+    elif settings.schedule == "wsd":
+        decay = max(1, min(round(settings.decay_share * end), end - warmup))
+        after_warmup = optax.linear_schedule(
+            peak, peak * settings.final_ratio, decay, max(0, end - warmup - decay)
+        )
+    # The first step already moves: a rate of 0 would waste it.
+    return optax.join_schedules([lambda step: peak * (step + 1) / max(1, warmup), after_warmup], [warmup])
+
+
+def _muon_matrices(params: Params) -> Params:
+    """Muon takes each layer's matrices, and leaves the embedding, the head and the norms to Adam."""
+    stacked = optax.contrib.MuonDimensionNumbers(reduction_axis=1, output_axis=2)
+    return jax.tree.map(lambda weight: stacked if weight.ndim == 3 else None, params)

@@ -1,0 +1,107 @@
+"""The checkpoint that a run starts from: its own, `fork_from`'s or `init_from`'s."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any, Literal
+
+import jax
+import jax.numpy as jnp
+from upath import UPath
+
+from dlmjax.config.parsing import parse_settings
+from dlmjax.config.settings import Settings
+from dlmjax.errors import UsageError
+from dlmjax.paths import as_path
+from dlmjax.training import resume
+from dlmjax.training.build import architecture
+from dlmjax.training.step import Trainer, TrainState
+from dlmjax.workdir.checkpoints import choose_step, has_part, restore_part, saved_steps
+from dlmjax.workdir.record import RunRecord, read_record
+
+
+@dataclasses.dataclass(frozen=True)
+class Origin:
+    kind: Literal["resume", "fork", "init"]
+    workdir: UPath
+    record: RunRecord
+    step: int
+
+    def check(self, settings: Settings, wanted: Mapping[str, Any]) -> None:
+        if wanted["data.tokenizer"] != self.record.tokenizer:
+            raise UsageError(
+                f"The weights in {self.workdir} belong to another tokenizer than {settings.data.tokenizer}. "
+                "Leave data.tokenizer unset (None) to use theirs."
+            )
+        if self.kind == "init":
+            return
+        changes = resume.differences(architecture(self.record.model), wanted)
+        changes += resume.differences(
+            {"optimizer.name": self._settings.optimizer.name}, resume.fixed_keys(settings)
+        )
+        resume.refuse_changes(self.workdir, "another model or optimizer", changes, forking=True)
+        if settings.train.steps < self.step + (self.kind == "fork"):
+            raise UsageError(
+                f"train.steps={settings.train.steps}, but {self.workdir} is already at step {self.step}. "
+                "Steps count from the start of training: raise train.steps."
+            )
+
+    def describe(self, settings: Settings) -> list[str]:
+        if self.kind == "init":
+            return [
+                f"Starting from the weights, architecture and tokenizer of {self.workdir} at step {self.step}."
+            ]
+        start = (
+            f"Resuming at step {self.step}."
+            if self.kind == "resume"
+            else f"Forking {self.workdir} at step {self.step}."
+        )
+        change = resume.describe_schedule_change(self._settings, settings, self.step)
+        return [start, *([change] if change else [])]
+
+    def restore(self, trainer: Trainer, settings: Settings) -> TrainState:
+        like = trainer.abstract_state
+
+        def part(name: str) -> Any:
+            return restore_part(self.workdir, self.step, name, getattr(like, name))
+
+        params = part("params")
+        if self.kind == "init":
+            return trainer.init(params)
+        # A fork may bring a moving average or an objective that its parent did not have.
+        if like.ema is not None and not has_part(self.workdir, self.step, "ema"):
+            ema = jax.tree.map(jnp.copy, params)
+        else:
+            ema = part("ema")
+        same_objective = self._settings.objective.name == settings.objective.name
+        if self.kind == "resume" or (same_objective and has_part(self.workdir, self.step, "objective")):
+            objective = part("objective")
+        else:
+            objective = jax.tree.map(
+                lambda value, leaf: jax.device_put(jnp.array(value, leaf.dtype), leaf.sharding),
+                trainer.objective.init(),
+                like.objective,
+            )
+        return TrainState(part("counters"), params, part("optimizer"), ema, objective)
+
+    @property
+    def _settings(self) -> Settings:
+        return parse_settings(self.record.config)
+
+
+def find_origin(settings: Settings, workdir: UPath, stored: RunRecord | None) -> Origin | None:
+    """A run's own checkpoint comes first, so the line that started a fork also resumes it."""
+    if settings.init_from and settings.fork_from:
+        raise UsageError("Set init_from (weights only) or fork_from (the whole state), not both.")
+    if settings.from_step is not None and not (settings.init_from or settings.fork_from):
+        raise UsageError("from_step chooses a checkpoint of init_from or fork_from, and neither is set.")
+    if stored and (steps := saved_steps(workdir)):
+        return Origin("resume", workdir, stored, steps[-1])
+    if source := settings.fork_from or settings.init_from:
+        path = as_path(source)
+        return Origin(
+            "fork" if settings.fork_from else "init",
+            path,
+            read_record(path),
+            choose_step(path, settings.from_step),
+        )
+    return None

@@ -1,0 +1,147 @@
+"""Everything before the first step. All checks come before the first compile and the first overwrite."""
+
+import contextlib
+import dataclasses
+from collections.abc import Iterator
+
+import grain
+import jax
+from upath import UPath
+
+from dlmjax.config.parsing import parse_settings
+from dlmjax.config.settings import Settings
+from dlmjax.data.pipeline import row_stream
+from dlmjax.data.splits import PrefixSampler
+from dlmjax.data.tokenizer import Tokenizer
+from dlmjax.data.tokenizer_specs import is_trained, read_tokenizer
+from dlmjax.errors import UsageError
+from dlmjax.language_model import LanguageModel
+from dlmjax.models.params import Params
+from dlmjax.paths import as_path
+from dlmjax.training import build, resume
+from dlmjax.training.corpora import Corpora, Report, choose_tokenizer, find_sources, open_corpora
+from dlmjax.training.inspection import check_protocol, infer_pattern
+from dlmjax.training.optimizer import make_optimizer, make_schedule
+from dlmjax.training.origin import Origin, find_origin
+from dlmjax.training.step import Trainer
+from dlmjax.types import Batch, Context
+from dlmjax.workdir.record import RunRecord, check_unused, is_workdir, read_record
+
+
+@dataclasses.dataclass(frozen=True)
+class Run:
+    settings: Settings
+    workdir: UPath
+    record: RunRecord
+    origin: Origin | None
+    tokenizer: Tokenizer
+    corpora: Corpora
+    stream: grain.MapDataset[Batch]
+    trainer: Trainer
+
+    @property
+    def first_step(self) -> int:
+        return 0 if self.origin is None or self.origin.kind == "init" else self.origin.step
+
+    def model(self, params: Params) -> LanguageModel:
+        return LanguageModel(
+            self.record.model, params, self.tokenizer, self.record.pattern, self.trainer.mesh
+        )
+
+
+def set_up(settings: Settings, workdir: UPath, report: Report) -> Run:
+    """Checks the settings, prepares the data, and returns the run. It writes nothing but that data."""
+    mesh, objective = build.build_mesh(settings), build.build_objective(settings.objective)
+    prefixes = PrefixSampler(**settings.data.prefix.model_dump())
+    stored = read_record(workdir) if is_workdir(workdir) else None
+    if stored is None:
+        check_unused(workdir)
+    origin = find_origin(settings, workdir, stored)
+    train_sources, valid_sources = find_sources(settings.data, report)
+
+    known = workdir if stored else origin and origin.workdir
+    known_tokenizer = read_tokenizer(known) if known else None
+    spec = settings.data.tokenizer
+    if stored and spec == stored.config["data"]["tokenizer"]:
+        spec = None  # The workdir has its own copy, so the original need not be reachable any more.
+    tokenizer = choose_tokenizer(spec, train_sources, known_tokenizer, report)
+    model = build.build_model_config(settings, tokenizer)
+    if settings.init_from and (source := stored or (origin and origin.record)):
+        model = build.with_architecture(model, source.model)
+    build.check_divisible(model, mesh)
+
+    wanted = build.architecture(model) | {"data.tokenizer": tokenizer.fingerprint}
+    if stored:
+        _check_resumable(workdir, stored, settings, wanted)
+    if origin:
+        origin.check(settings, wanted)
+
+    cache = as_path(settings.data.cache_dir) if settings.data.cache_dir else workdir / "data"
+    # A cache_dir may be shared with other runs, so nothing is ever removed from one.
+    own_cache = stored and not settings.data.cache_dir
+    with _new_entries_removed_on_error(cache) if own_cache else contextlib.nullcontext():
+        corpora = open_corpora(settings.data, train_sources, valid_sources, tokenizer, cache, report)
+        if stored and corpora.fingerprint != stored.data:
+            paths = ", ".join(stored.config["data"]["train"])
+            change = (
+                f"data.train: the tokens to train on are not those of {paths} as it was, less any held out"
+            )
+            resume.refuse_changes(workdir, "other data", [change])
+
+    stream = row_stream(corpora.train, settings.data.weights, prefixes, settings.seed)
+    trainer = Trainer(
+        model=model,
+        objective=objective,
+        context=Context(tokenizer.mask_id, tokenizer.eos_id, tokenizer.vocab_size),
+        optimizer=make_optimizer(settings.optimizer),
+        schedule=make_schedule(settings.optimizer, settings.train.steps),
+        mesh=mesh,
+        seed=settings.seed,
+        microbatches=settings.train.microbatches,
+        ema_decay=settings.optimizer.ema_decay,
+    )
+    pattern = objective.pattern
+    if pattern is None or settings.objective.name == "custom":
+        batch = stream.batch(settings.train.batch_size)[0]
+        with jax.set_mesh(mesh):
+            check_protocol(trainer, batch)
+            pattern = pattern or infer_pattern(trainer, batch)
+
+    start = (stored.first_step, stored.first_row) if stored else (0, 0)
+    if origin and origin.kind == "fork":
+        start = origin.step, origin.record.row_at(origin.step)
+    record = RunRecord(
+        settings.model_dump(mode="json"), model, pattern, tokenizer.fingerprint, corpora.fingerprint, *start
+    )
+    return Run(settings, workdir, record, origin, tokenizer, corpora, stream, trainer)
+
+
+def _check_resumable(
+    workdir: UPath, stored: RunRecord, settings: Settings, wanted: dict[str, object]
+) -> None:
+    before = parse_settings(stored.config)
+    specs = before.data.tokenizer, settings.data.tokenizer
+    trained_anew = specs[0] != specs[1] and is_trained(specs[1] or "")
+    if stored.tokenizer != wanted["data.tokenizer"] or trained_anew:
+        resume.refuse_changes(
+            workdir, "another tokenizer", [f"data.tokenizer: {specs[0]} there, {specs[1]} here"]
+        )
+    resume.refuse_changes(
+        workdir, "another model", resume.differences(build.architecture(stored.model), wanted)
+    )
+    resume.refuse_changes(
+        workdir, "other settings", resume.differences(*map(resume.fixed_keys, (before, settings)))
+    )
+
+
+@contextlib.contextmanager
+def _new_entries_removed_on_error(folder: UPath) -> Iterator[None]:
+    """Leaves a workdir that refuses to resume just as it was."""
+    before = set(folder.iterdir()) if folder.exists() else None
+    try:
+        yield
+    except UsageError:
+        if folder.exists():
+            for entry in [folder] if before is None else set(folder.iterdir()) - before:
+                folder.fs.rm(entry.path, recursive=True)
+        raise

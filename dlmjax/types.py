@@ -1,0 +1,59 @@
+"""What the parts of dlmjax hand each other. B counts rows and L positions."""
+
+from typing import Any, NamedTuple
+
+from jaxtyping import Array, Bool, Float, Int
+
+Terms = dict[str, Array]
+"""Named scalars that add up over rows. `loss` is differentiated; all are logged."""
+
+
+class Batch(NamedTuple):
+    """Clean rows of tokens, and where each document's prefix ends."""
+
+    tokens: Int[Array, "B L"]
+    segments: Int[Array, "B L"]
+    """One id per document in a row, and 0 for padding. A token's id never says whether it is valid."""
+    is_prompt: Bool[Array, "B L"]
+    """A prompt given by the data. No objective masks it."""
+    is_prefix: Bool[Array, "B L"]
+    """The split that the pipeline drew for each document, or the prompt where there is one."""
+    extras: Any = None
+    """Any pytree with a leading row axis. The pipeline gives `{"is_fill": [B, L]}`."""
+
+
+class Layout(NamedTuple):
+    """An attention pattern, as three integers a token.
+
+    A query sees a key when they share a segment, and either they share a block and a `noisy` flag,
+    or the key is not noisy and its block comes first.
+    """
+
+    segments: Int[Array, "B L"]
+    blocks: Int[Array, "B L"]
+    noisy: Bool[Array, "B L"]
+
+
+class View(NamedTuple):
+    """A corrupted batch: all that a loss needs, with no randomness left."""
+
+    inputs: Int[Array, "B L"]
+    positions: Int[Array, "B L"]
+    layout: Layout
+    targets: Int[Array, "B L"]
+    weights: Float[Array, "B L"]
+    """Already divided by the global batch's counts, so microbatches and shards just add. 0 is unscored."""
+    extras: Any = None
+    """Any pytree with a leading row axis."""
+
+
+class Context(NamedTuple):
+    """What corruption may know beside the batch."""
+
+    mask_id: int
+    eos_id: int
+    vocab_size: int
+    step: Int[Array, ""] | int = 0
+    """Steps taken before this one."""
+    state: Any = None
+    """The objective's own state."""

@@ -1,0 +1,83 @@
+"""Writes metrics.jsonl and TensorBoard events."""
+
+import contextlib
+import json
+import math
+import tempfile
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, Self
+
+from tensorboardX import SummaryWriter
+from upath import UPath
+
+from dlmjax.paths import as_path, is_local, write_whole
+
+
+class MetricsWriter:
+    """Starts by dropping records from after `step`, as a resumed run will write them again."""
+
+    def __init__(self, workdir: UPath, step: int, tensorboard: bool) -> None:
+        self._workdir, self._exit = workdir, contextlib.ExitStack()
+        # An object store cannot append, so its files grow here and are copied at each `flush`.
+        self._folder = Path(
+            str(workdir) if is_local(workdir) else self._exit.enter_context(tempfile.TemporaryDirectory())
+        )
+        kept = "".join(_lines_up_to(workdir / "metrics.jsonl", step))
+        write_whole(as_path(self._folder / "metrics.jsonl"), kept)
+        self._file = self._exit.enter_context((self._folder / "metrics.jsonl").open("a", encoding="utf-8"))
+        self._board = None
+        if tensorboard:
+            # The suffix keeps apart the files of two starts in the same second.
+            self._board = self._exit.enter_context(
+                SummaryWriter(
+                    str(self._folder / "tensorboard"), purge_step=step + 1, filename_suffix=f".{step}"
+                )
+            )
+
+    def write(self, step: int, values: Mapping[str, Any]) -> None:
+        """Writes one line. JSON has no NaN, so a number that is not finite becomes null."""
+        line = {
+            key: None if isinstance(value, float) and not math.isfinite(value) else value
+            for key, value in values.items()
+        }
+        self._file.write(json.dumps({"step": step, **line}) + "\n")
+        self._file.flush()
+        if self._board is not None:
+            for key, value in line.items():
+                if isinstance(value, int | float):
+                    self._board.add_scalar(key, value, step)
+
+    def write_texts(self, step: int, texts: Sequence[str]) -> None:
+        """Shows samples in TensorBoard, which renders Markdown: indented, they stay text."""
+        if self._board is not None:
+            for index, text in enumerate(texts):
+                self._board.add_text(
+                    f"samples/{index}", "\n".join(f"    {line}" for line in text.splitlines()), step
+                )
+
+    def flush(self) -> None:
+        if self._board is not None:
+            self._board.flush()
+        if not is_local(self._workdir):
+            for file in filter(Path.is_file, self._folder.rglob("*")):
+                (self._workdir / file.relative_to(self._folder).as_posix()).write_bytes(file.read_bytes())
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        with self._exit:
+            if self._board is not None:
+                self._board.close()
+                self._board = None
+            self.flush()
+
+
+def _lines_up_to(file: UPath, step: int) -> list[str]:
+    lines = []
+    for line in file.read_bytes().splitlines() if file.exists() else []:
+        with contextlib.suppress(ValueError, KeyError, TypeError):  # A kill can tear the last line.
+            if json.loads(line)["step"] <= step:
+                lines.append(line.decode() + "\n")
+    return lines

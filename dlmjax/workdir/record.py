@@ -1,0 +1,83 @@
+"""The files that say what a run is: enough to load its model without its data or its code."""
+
+import dataclasses
+from typing import Any
+
+from upath import UPath
+
+import dlmjax
+from dlmjax.data.tokenizer import Tokenizer
+from dlmjax.errors import UsageError
+from dlmjax.models.config import ModelConfig
+from dlmjax.paths import read_json, write_json
+from dlmjax.patterns import Pattern
+
+FORMAT_VERSION = 1
+
+_OWN_FILES = ("config.json", "tokenizer.json", "tokenizer_config.json", "metrics.jsonl", "checkpoints")
+# Stands in for run.json while a new run's files are being written.
+_CLAIM = ".dlmjax-starting"
+
+
+@dataclasses.dataclass(frozen=True)
+class RunRecord:
+    config: dict[str, Any]
+    """Every config key, with defaults filled in."""
+    model: ModelConfig
+    pattern: Pattern
+    tokenizer: str
+    """Its fingerprint."""
+    data: str
+    """A hash of the tokens that are trained on."""
+    first_step: int = 0
+    first_row: int = 0
+    """Where in the stream of rows `first_step` starts. Only a fork starts anywhere but at 0."""
+
+    def row_at(self, step: int) -> int:
+        return self.first_row + (step - self.first_step) * self.config["train"]["batch_size"]
+
+
+def is_workdir(path: UPath) -> bool:
+    return (path / "run.json").is_file()
+
+
+def check_unused(path: UPath) -> None:
+    """Refuses to start a run where it would overwrite someone else's files."""
+    if path.exists() and not path.is_dir():
+        raise UsageError(f"The workdir {path} is a file. Give a folder.")
+    taken = [name for name in _OWN_FILES if (path / name).exists()]
+    if taken and not (path / _CLAIM).exists():
+        raise UsageError(
+            f"{path} is not a dlmjax workdir (it has no run.json), yet holds {', '.join(taken)}, which a run "
+            "would overwrite. Choose another workdir."
+        )
+
+
+def write_record(path: UPath, record: RunRecord, tokenizer: Tokenizer) -> None:
+    path.mkdir(parents=True, exist_ok=True)
+    if not is_workdir(path):
+        (path / _CLAIM).write_bytes(b"")
+        tokenizer.save(path)
+    fields = dataclasses.asdict(record)
+    write_json(path / "config.json", fields.pop("config"))
+    write_json(path / "run.json", {"format_version": FORMAT_VERSION, "dlmjax": dlmjax.__version__, **fields})
+    (path / _CLAIM).unlink(missing_ok=True)
+
+
+def read_record(path: UPath) -> RunRecord:
+    if not is_workdir(path):
+        state = "has no run.json" if path.exists() else "does not exist"
+        raise UsageError(f"{path} {state}. Give the workdir of a `dlmjax train` run.")
+    fields = read_json(path / "run.json")
+    version = fields.pop("format_version", None) if isinstance(fields, dict) else None
+    if version != FORMAT_VERSION:
+        raise UsageError(
+            f"{path}/run.json has format version {version}, and this dlmjax reads {FORMAT_VERSION}. "
+            "Upgrade dlmjax."
+        )
+    try:
+        del fields["dlmjax"]
+        fields |= {"model": ModelConfig(**fields["model"]), "pattern": Pattern(**fields["pattern"])}
+        return RunRecord(config=read_json(path / "config.json"), **fields)
+    except (KeyError, TypeError) as error:
+        raise UsageError(f"{path}/run.json is damaged ({error!r}). Restore it from a copy.") from None
