@@ -46,15 +46,14 @@ class SamplingWorkload:
 
 
 def measure(repeats: int = 3) -> dict[str, Any]:
-    sample = SamplingWorkload()
-    tasks = {"greedy": sample, "warm": lambda: sample(temperature=1.0), "peak": workload.peak_matmul()}
+    sample, peak = SamplingWorkload(), workload.Peak()
+    tasks = {"greedy": sample, "warm": lambda: sample(temperature=1.0), "peak": peak}
     seconds = workload.time_in_turns(tasks, repeats)  # type: ignore[arg-type]
     greedy, warm = (statistics.median(seconds[name]) for name in ("greedy", "warm"))
-    peak = workload.peak_flops(seconds["peak"])
     return {
         "tokens_per_second": ROWS * NEW_TOKENS / greedy,
-        "fraction_of_peak": sample.useful_flops() / greedy / peak,
+        "fraction_of_peak": sample.useful_flops() / greedy / peak.flops,
         "temperature_1_cost": warm / greedy,
-        "peak_gflops": peak / 1e9,
+        "peak_gflops": peak.flops / 1e9,
         "peak_memory_gb": workload.peak_memory_bytes() / 1e9,
     } | workload.machine()

@@ -54,8 +54,7 @@ class TrainingWorkload:
 
 
 def measure(repeats: int = 12) -> dict[str, Any]:
-    steps = TrainingWorkload(objectives.masked())
-    seconds = workload.time_in_turns({"step": steps, "peak": workload.peak_matmul()}, repeats, warmup=2)
-    peak = workload.peak_flops(seconds["peak"])
-    memory = {"peak_gflops": peak / 1e9, "peak_memory_gb": workload.peak_memory_bytes() / 1e9}
-    return steps.figures(seconds["step"], peak) | memory | workload.machine()
+    steps, peak = TrainingWorkload(objectives.masked()), workload.Peak()
+    seconds = workload.time_in_turns({"step": steps, "peak": peak}, repeats, warmup=2)
+    memory = {"peak_gflops": peak.flops / 1e9, "peak_memory_gb": workload.peak_memory_bytes() / 1e9}
+    return steps.figures(seconds["step"], peak.flops) | memory | workload.machine()

@@ -39,10 +39,24 @@ def forward_flops_per_token(config: ModelConfig, length: int, scored_share: floa
     return 2 * (trunk + scored_share * head) + 4 * config.layers * length * config.width
 
 
-def peak_matmul() -> Callable[[], Any]:
-    """Returns a function that runs the float32 matmul whose speed is taken as the peak."""
-    matrix, multiply = jax.random.normal(jax.random.key(0), (PEAK_SIZE, PEAK_SIZE)), jax.jit(jnp.dot)
-    return lambda: multiply(matrix, matrix)
+class Peak:
+    """The speed of a float32 matmul. Call it in turn with the work that is measured against it."""
+
+    def __init__(self) -> None:
+        self._matrix, self._multiply = (
+            jax.random.normal(jax.random.key(0), (PEAK_SIZE, PEAK_SIZE)),
+            jax.jit(jnp.dot),
+        )
+        self._seconds: list[float] = []
+
+    def __call__(self) -> None:
+        # Just after other work a matmul pays for page faults, and that would flatter every fraction of it.
+        product = {"product": lambda: self._multiply(self._matrix, self._matrix)}
+        self._seconds.append(min(time_in_turns(product, repeats=3)["product"]))
+
+    @property
+    def flops(self) -> float:
+        return 2 * PEAK_SIZE**3 / statistics.median(self._seconds)
 
 
 def time_in_turns(
@@ -56,10 +70,6 @@ def time_in_turns(
             jax.block_until_ready(task())
             seconds[name].append(time.perf_counter() - start)
     return {name: times[warmup:] for name, times in seconds.items()}
-
-
-def peak_flops(seconds: list[float]) -> float:
-    return 2 * PEAK_SIZE**3 / statistics.median(seconds)
 
 
 def peak_memory_bytes() -> int:

@@ -13,9 +13,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from dlmjax.parallel.host_memory import keep_freed_memory
-
-    keep_freed_memory()
     measure = importlib.import_module(f"dlmjax.bench.{args.workload}").measure
     figures = measure(args.repeats) if args.repeats else measure()
     if args.json:

@@ -28,9 +28,6 @@ def add_model_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def load_model(args: argparse.Namespace) -> "LanguageModel":
-    from dlmjax.parallel.host_memory import keep_freed_memory
-
-    keep_freed_memory()
     from dlmjax.loading import load
     from dlmjax.parallel.mesh import make_mesh
 

@@ -15,9 +15,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from dlmjax.parallel.host_memory import keep_freed_memory
-
-    keep_freed_memory()
     from dlmjax.config.files import load_config
     from dlmjax.config.parsing import override
     from dlmjax.display.console import Terminal, printable

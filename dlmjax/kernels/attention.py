@@ -37,6 +37,11 @@ def attend(
     # The queries that share a key head become one tall matrix, so keys are never repeated.
     stacked = (queries * head_dim**-0.5).reshape(rows, groups, -1, head_dim)
     scores = jnp.einsum("bgqe,bgke->bgqk", stacked, keys, preferred_element_type=jnp.float32)
-    visible = jnp.tile(visibility(query_layout, key_layout), (1, heads // groups, 1))
-    weights = jax.nn.softmax(jnp.where(visible[:, None], scores, _HIDDEN), axis=-1)
-    return jnp.einsum("bgqk,bgke->bgqe", weights.astype(values.dtype), values).reshape(queries.shape)
+    bias = jnp.where(visibility(query_layout, key_layout), 0.0, _HIDDEN)
+    scores += jnp.tile(bias, (1, heads // groups, 1))[:, None]
+    # Dividing after the product, on [Q, E], spares passes over [Q, K] in both directions.
+    odds = jnp.exp(scores - jax.lax.stop_gradient(scores).max(axis=-1, keepdims=True))
+    mixed = jnp.einsum(
+        "bgqk,bgke->bgqe", odds.astype(values.dtype), values, preferred_element_type=jnp.float32
+    )
+    return (mixed / odds.sum(axis=-1, keepdims=True)).astype(values.dtype).reshape(queries.shape)

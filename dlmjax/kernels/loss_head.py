@@ -165,8 +165,10 @@ def _sweep_shard(
     chunk = min(chunk, size)
     tail_chunk = max(1, chunk // _TAIL_DIVISOR)
 
-    ids = jnp.arange(head.shape[0]) + (jax.lax.axis_index(vocab_axes) * head.shape[0] if vocab_axes else 0)
-    banned = (ids >= vocab_size) | (ids == (-1 if settings.mask_id is None else settings.mask_id))
+    own_words = head.shape[0]
+    first_id = jax.lax.axis_index(vocab_axes) * own_words if vocab_axes else 0
+    padding = range(vocab_size, own_words * jax.lax.axis_size(vocab_axes))
+    banned = jnp.array([*padding, *([] if settings.mask_id is None else [settings.mask_id])], int) - first_id
 
     scored = weights.ravel() != 0
     # Slots past the scored positions point outside the arrays: they read zeros and write nothing.
@@ -183,13 +185,13 @@ def _sweep_shard(
             for array in (hidden.reshape(size, width), targets.ravel(), weights.ravel())
         )
         logits = jnp.einsum("cd,vd->cv", states, head, preferred_element_type=jnp.float32)
-        logits = jnp.where(banned, -jnp.inf, logits)
+        logits = logits.at[:, banned].set(-jnp.inf, mode="drop", wrap_negative_indices=False)
         peak = jax.lax.pmax(logits.max(axis=1), vocab_axes)
         odds = jnp.exp(logits - peak[:, None])
         total = jax.lax.psum(odds.sum(axis=1), vocab_axes)
 
-        local = labels - ids[0]
-        held = (local >= 0) & (local < head.shape[0])
+        local = labels - first_id
+        held = (local >= 0) & (local < own_words)
         label_logit = jnp.take_along_axis(logits, local[:, None], axis=1, mode="clip")[:, 0]
         label_logit = jax.lax.psum(jnp.where(held, label_logit, 0.0), vocab_axes)
         nll = sweep.nll.at[slots].set(jnp.log(total) + peak - label_logit, mode="drop")
@@ -201,7 +203,7 @@ def _sweep_shard(
         error, scales = error.astype(head.dtype), (scales / total)[:, None]
         state_grad = scales * jnp.einsum("cv,vd->cd", error, head, preferred_element_type=jnp.float32)
         head_grad = jnp.einsum(
-            "dc,cv->dv", (scales * states).astype(head.dtype).T, error, preferred_element_type=jnp.float32
+            "cv,cd->vd", error, (scales * states).astype(head.dtype), preferred_element_type=jnp.float32
         )
         return _Sweep(
             nll, sweep.hidden_grad.at[slots].set(state_grad, mode="drop"), sweep.head_grad + head_grad
@@ -209,7 +211,7 @@ def _sweep_shard(
 
     sweep = _Sweep(jnp.zeros(size), None, None)
     if with_grads:
-        sweep = _Sweep(sweep.nll, jnp.zeros((size, width)), jnp.zeros(head.shape[::-1]))
+        sweep = _Sweep(sweep.nll, jnp.zeros((size, width)), jnp.zeros(head.shape))
     whole = count // chunk
     tail = -((whole * chunk - count) // tail_chunk)
     sweep = jax.lax.fori_loop(0, whole, lambda i, sweep: visit(i * chunk, chunk, sweep), sweep)
@@ -221,4 +223,4 @@ def _sweep_shard(
     if sweep.hidden_grad is None or sweep.head_grad is None:
         return _Sweep(nll, None, None)
     hidden_grad = jax.lax.psum(sweep.hidden_grad, vocab_axes).reshape(hidden.shape).astype(hidden.dtype)
-    return _Sweep(nll, hidden_grad, jax.lax.psum(sweep.head_grad, row_axes).T)
+    return _Sweep(nll, hidden_grad, jax.lax.psum(sweep.head_grad, row_axes))

@@ -36,6 +36,11 @@ def project(x: Array, weight: nnx.Param) -> Array:
     return flat.reshape(*x.shape[:-1], -1)
 
 
+@jax.checkpoint  # Recomputing this product costs less than keeping it; the matmul is not repeated.
+def _swiglu_down(gate: Array, up: Array, down: nnx.Param) -> Array:
+    return project(jax.nn.silu(gate) * up, down)
+
+
 def rope_rotation(positions: Int[Array, "B L"], config: ModelConfig) -> Rotation:
     frequencies = config.rope_theta ** (-jnp.arange(0, config.head_dim, 2) / config.head_dim)
     angles = positions[:, None, :, None] * frequencies
@@ -94,8 +99,10 @@ class Layer(nnx.Module):
         merged = attended.swapaxes(1, 2).reshape(*x.shape[:2], -1)
         x = constrain(x + project(merged, self.output), "rows")
         normed = rms_norm(x, self.mlp_norm, self.config.norm_eps)
-        inner = jax.nn.silu(project(normed, self.gate)) * project(normed, self.up)
-        return constrain(x + project(constrain(inner, "rows", None, "mlp"), self.down), "rows")
+        gate, up = (
+            constrain(project(normed, weight), "rows", None, "mlp") for weight in (self.gate, self.up)
+        )
+        return constrain(x + _swiglu_down(gate, up, self.down), "rows")
 
     def _heads(self, normed: Array, weight: nnx.Param, scale: nnx.Param | None = None) -> Array:
         heads = project(normed, weight).reshape(*normed.shape[:2], -1, self.config.head_dim)

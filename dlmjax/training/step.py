@@ -94,22 +94,20 @@ class Trainer:
         grads, terms = self._accumulate(state.params, self.corrupt(batch, step, state.objective))
         grad_norm, learning_rate = optax.tree.norm(grads), self.schedule(step)
 
-        updates, optimizer = self.optimizer.update(grads, state.optimizer, state.params)
-        params = optax.tree.add_scale(state.params, learning_rate, updates)
-        ema = state.ema
-        if ema is not None:
-            # The decay ramps up, so that the average soon forgets the random initial weights.
-            ema = optax.incremental_update(
-                params, ema, 1 - jnp.minimum(self.ema_decay, (1 + step) / (10 + step))
-            )
-        objective = self.objective.update(state.objective, terms)
+        def apply(state: TrainState) -> TrainState:
+            updates, optimizer = self.optimizer.update(grads, state.optimizer, state.params)
+            params, ema = optax.tree.add_scale(state.params, learning_rate, updates), state.ema
+            if ema is not None:
+                # The decay ramps up, so that the average soon forgets the random initial weights.
+                ema = optax.incremental_update(
+                    params, ema, 1 - jnp.minimum(self.ema_decay, (1 + step) / (10 + step))
+                )
+            objective = self.objective.update(state.objective, terms)
+            return optax.tree.cast_like(TrainState(state.counters, params, optimizer, ema, objective), state)
 
         finite = jnp.isfinite(terms["loss"]) & jnp.isfinite(grad_norm)
-        state = jax.tree.map(
-            lambda new, old: jax.lax.select(finite, jnp.asarray(new, old.dtype), old),
-            TrainState(state.counters, params, optimizer, ema, objective),
-            state,
-        )
+        # Choosing array by array instead would make XLA keep a copy of the optimizer's old state.
+        state = jax.lax.cond(finite, apply, lambda state: state, state)
         counters = Counters(step + 1, skipped + ~finite, jnp.where(finite, 0, skipped_in_a_row + 1))
         return state._replace(counters=counters), {
             name: term for name, term in terms.items() if term.ndim == 0
