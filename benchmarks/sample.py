@@ -8,6 +8,7 @@ from typing import Any
 
 from benchmarks import baseline
 from dlmjax.bench import sample, workload
+from dlmjax.cli.huge_pages import restart_with_huge_pages
 
 
 def main() -> None:
@@ -49,4 +50,5 @@ def main() -> None:
 
 
 if __name__ == "__main__":
+    restart_with_huge_pages()  # As the dlmjax command does. The baseline shares the process, and the gain.
     main()

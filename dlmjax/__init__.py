@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from dlmjax.loading import load
     from dlmjax.objectives.base import Objective
     from dlmjax.parallel.mesh import make_mesh
-    from dlmjax.patterns import Pattern
+    from dlmjax.patterns import Pattern, document_positions
     from dlmjax.training.driver import train
     from dlmjax.types import Batch, Context, Layout, View
 
@@ -28,6 +28,7 @@ __all__ = [
     "UsageError",
     "View",
     "corruption",
+    "document_positions",
     "load",
     "load_config",
     "make_mesh",
@@ -47,6 +48,7 @@ _HOMES = {
     "TrainingDiverged": "errors",
     "UsageError": "errors",
     "View": "types",
+    "document_positions": "patterns",
     "load": "loading",
     "load_config": "config.files",
     "make_mesh": "parallel.mesh",

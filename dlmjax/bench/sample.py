@@ -7,7 +7,7 @@ import jax
 import numpy as np
 
 from dlmjax.bench import workload
-from dlmjax.models.params import bind, init_params
+from dlmjax.models.params import bind, init_params, is_matrix
 from dlmjax.parallel.mesh import make_mesh
 from dlmjax.patterns import Attention, Pattern
 from dlmjax.sampling import Decoding
@@ -22,7 +22,12 @@ class SamplingWorkload:
 
     def __init__(self, prompt_length: int = PROMPT_LENGTH, attention: Attention = "bidirectional") -> None:
         self.config = workload.standard_model(context_length=prompt_length + NEW_TOKENS)
-        self.params = jax.jit(init_params, static_argnums=0)(self.config, jax.random.key(0))
+        # At their initial size the weights make every mask predict one token, with confidences that tie to
+        # within rounding. Larger ones cost the same, and give tokens that are worth comparing with a peer's.
+        params = jax.jit(init_params, static_argnums=0)(self.config, jax.random.key(0))
+        self.params = jax.tree.map_with_path(
+            lambda path, weight: weight * (4 if is_matrix(path) else 1), params
+        )
         vocab_size = self.config.vocab_size
         self.prompts = np.random.default_rng(0).integers(0, vocab_size - 2, (ROWS, prompt_length)).tolist()
         self._traits = ModelTraits(

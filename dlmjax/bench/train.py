@@ -26,7 +26,13 @@ class TrainingWorkload:
         optimizer, mesh = OptimizerSettings(), make_mesh(data=1)
         context = Context(mask_id=vocab_size - 1, eos_id=vocab_size - 2, vocab_size=vocab_size)
         self._trainer = Trainer(
-            self.config, objective, context, make_optimizer(optimizer), make_schedule(optimizer, 1000), mesh
+            self.config,
+            objective,
+            context,
+            make_optimizer(optimizer),
+            make_schedule(optimizer, 1000),
+            mesh,
+            clip_norm=optimizer.clip_norm,
         )
         with jax.set_mesh(mesh):
             self._state = self._trainer.init(None)

@@ -141,18 +141,20 @@ def _read_text(path: UPath, options: ReadOptions) -> Iterator[Piece]:
 
         def next_document() -> Iterator[str]:
             nonlocal line, exhausted
-            newline = ""  # Held back until more follows, as the break between documents belongs to neither.
+            # A newline is held back until more follows, as the break between documents belongs to neither.
+            newline, at_line_start = "", True
             while part := check_text(read(_PIECE_CHARS), path, line):
                 line += part.count("\n")
                 if options.split_text == "file":
                     yield part
                     continue
-                if newline and part.isspace():
+                ends_line = part.endswith("\n")
+                is_blank_line = at_line_start and ends_line and part.isspace()
+                if not is_blank_line:
+                    yield newline + part.removesuffix("\n")
+                if is_blank_line or (ends_line and options.split_text == "line"):
                     return
-                yield newline + part.removesuffix("\n") if not part.isspace() else ""
-                newline = "\n" if part.endswith("\n") else ""
-                if newline and (options.split_text == "line" or part.isspace()):
-                    return
+                newline, at_line_start = "\n" * ends_line, ends_line
             exhausted = True
 
         while not exhausted:

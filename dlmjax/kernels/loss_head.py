@@ -19,8 +19,6 @@ from dlmjax.parallel.sharding import mesh_axes, partition, shard_count
 # A CPU wants a chunk's logits near its cache; an accelerator wants few, large matmuls.
 _CPU_CHUNK = 256
 _ACCELERATOR_CHUNK = 2048
-# The last positions go in chunks this much smaller, so that little work is spent on unscored ones.
-_TAIL_DIVISOR = 4
 
 
 class _Settings(NamedTuple):
@@ -163,7 +161,6 @@ def _sweep_shard(
     size, width = targets.size, hidden.shape[-1]
     chunk = settings.chunk or (_CPU_CHUNK if jax.default_backend() == "cpu" else _ACCELERATOR_CHUNK)
     chunk = min(chunk, size)
-    tail_chunk = max(1, chunk // _TAIL_DIVISOR)
 
     own_words = head.shape[0]
     first_id = jax.lax.axis_index(vocab_axes) * own_words if vocab_axes else 0
@@ -172,7 +169,7 @@ def _sweep_shard(
 
     scored = weights.ravel() != 0
     # Slots past the scored positions point outside the arrays: they read zeros and write nothing.
-    (order,) = jnp.nonzero(scored, size=size + tail_chunk, fill_value=size)
+    (order,) = jnp.nonzero(scored, size=size + chunk, fill_value=size)
     count = scored.sum()
     if vocab_axes and row_axes:
         # The loop holds collectives, so every device must go round it equally often.
@@ -181,7 +178,7 @@ def _sweep_shard(
     def visit(start: Array, length: int, sweep: _Sweep) -> _Sweep:
         slots = jax.lax.dynamic_slice_in_dim(order, start, length)
         states, labels, scales = (
-            array.at[slots].get(mode="fill", fill_value=0)
+            jnp.asarray(array).at[slots].get(mode="fill", fill_value=0)
             for array in (hidden.reshape(size, width), targets.ravel(), weights.ravel())
         )
         logits = jnp.einsum("cd,vd->cv", states, head, preferred_element_type=jnp.float32)
@@ -212,12 +209,16 @@ def _sweep_shard(
     sweep = _Sweep(jnp.zeros(size), None, None)
     if with_grads:
         sweep = _Sweep(sweep.nll, jnp.zeros((size, width)), jnp.zeros(head.shape))
-    whole = count // chunk
-    tail = -((whole * chunk - count) // tail_chunk)
-    sweep = jax.lax.fori_loop(0, whole, lambda i, sweep: visit(i * chunk, chunk, sweep), sweep)
-    sweep = jax.lax.fori_loop(
-        0, tail, lambda i, sweep: visit(whole * chunk + i * tail_chunk, tail_chunk, sweep), sweep
-    )
+    # A remainder that fits in half a chunk takes only that. Finer pieces cost more than they save, as each
+    # makes a pass over the head's gradient.
+    half = chunk // 2
+    whole = (count + chunk - half - 1) // chunk
+    sweep = jax.lax.fori_loop(0, whole, lambda index, sweep: visit(index * chunk, chunk, sweep), sweep)
+    if half:
+        halves = (count > whole * chunk).astype(int)
+        sweep = jax.lax.fori_loop(
+            0, halves, lambda index, sweep: visit(whole * chunk + index * half, half, sweep), sweep
+        )
 
     nll = sweep.nll.reshape(targets.shape)
     if sweep.hidden_grad is None or sweep.head_grad is None:

@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Bool, Float, Int
 
 from dlmjax.kernels.attention import attend
 from dlmjax.models.layers import rope_rotation
@@ -62,6 +62,7 @@ class IncrementalTransformer:
         The window's keys and values replace those in the cache, but for columns before `keep_before`.
         With no cache, the window must be the whole canvas.
         """
+        featureless = _is_featureless(tokens, layout)
         tokens, positions, query_layout = window.of((tokens, positions, layout))
         x, rotation = self._model.embed(tokens), rope_rotation(positions, self._config)
         stored = []
@@ -80,7 +81,19 @@ class IncrementalTransformer:
                 x, normed, query_layout = wanted.of((x, normed, query_layout))
                 rotation = wanted.of(rotation, axis=2)
             x = layer.finish(x, attend(layer.queries(normed, rotation), keys, values, query_layout, layout))
+        first = jnp.take_along_axis(x, jnp.argmax(query_layout.segments > 0, axis=1)[:, None, None], axis=1)
+        x = jnp.where(featureless[:, None, None], first, x)
         return self._model.normalize(x), None if cache is None else stored
+
+
+def _is_featureless(tokens: Int[Array, "B T"], layout: Layout) -> Bool[Array, "B"]:
+    """Finds the rows that hold one token throughout, as an unconditional sample does at its start.
+
+    RoPE gives all their positions the same output. Copying one makes that tie exact, where otherwise
+    rounding, and with it the batch's shape, would decide which position is committed first.
+    """
+    valid = layout.segments > 0
+    return tokens.max(axis=1, where=valid, initial=-1) == tokens.min(axis=1, where=valid, initial=2**31 - 1)
 
 
 def _store(old: Array, new: Array, window: Span, keep_before: Array | None) -> Array:

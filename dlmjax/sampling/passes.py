@@ -1,8 +1,7 @@
 """Decides, for each kind of cache, which columns a forward pass computes and which it reuses."""
 
 import functools
-from collections.abc import Callable
-from typing import Any, Protocol, TypeVar
+from typing import Any, Protocol
 
 import jax
 import jax.numpy as jnp
@@ -14,7 +13,6 @@ from dlmjax.sampling.canvas import Canvas, Geometry
 from dlmjax.sampling.program import Program
 from dlmjax.types import Layout
 
-T = TypeVar("T")
 
 # Shapes are static, so the `prefix` cache's shrinking window is compiled at this many widths.
 _PREFIX_WIDTHS = 4
@@ -67,7 +65,7 @@ class Passes:
             return cache
         size = self._geometry.block_size
         fill = functools.partial(self._fill, tokens, start=start, window=Span(start - size, size))
-        return only_if(start > self._geometry.region_start, fill, cache)
+        return jax.lax.cond(start > self._geometry.region_start, fill, lambda cache: cache, cache)
 
     def predict(
         self, tokens: Int[Array, "B T"], cache: Any, start: Array, opening: Array
@@ -87,21 +85,16 @@ class Passes:
             return run(cache, window=tail_from(geometry.region_start) if program.sees_later_blocks else block)
 
         # Fast-dLLM: a full pass opens each block, and later steps trust what it stored.
-        cases: list[tuple[Array, Span, Array | None]] = [(opening, self._whole, None)]
-        if program.cache == "dual":
-            cases.append((~opening, block, start))
-        else:
+        windows, choice = [block], jnp.int32(0)
+        if program.cache == "prefix":
             stride = -(-geometry.blocks // _PREFIX_WIDTHS) * geometry.block_size
-            for column in range(geometry.region.start, geometry.region.stop, stride):
-                cases.append(
-                    (~opening & (start >= column) & (start < column + stride), tail_from(column), start)
-                )
-        head = self._denoiser.head_weights
-        result = jnp.zeros((len(tokens), geometry.block_size, head.shape[1]), head.dtype), cache
-        for applies, window, keep_before in cases:
-            case = functools.partial(run, window=window, keep_before=keep_before)
-            result = only_if(applies, lambda result, case=case: case(result[1]), result)  # type: ignore[misc]
-        return result
+            windows = [
+                tail_from(column) for column in range(geometry.region.start, geometry.region.stop, stride)
+            ]
+            choice = (start - geometry.region_start) // stride
+        later = [functools.partial(run, window=window, keep_before=start) for window in windows]
+        full = functools.partial(run, window=self._whole)
+        return jax.lax.switch(jnp.where(opening, 0, 1 + choice), [full, *later], cache)
 
     def _predict(
         self,
@@ -151,8 +144,3 @@ class Passes:
             "pcd": jnp.minimum(columns, self._geometry.region_start),
             "block_causal": columns // size,
         }[self._program.attention]
-
-
-def only_if(condition: Array, change: Callable[[T], T], value: T) -> T:
-    """A loop of one turn or none, which updates a cache in place where `lax.cond` would copy it."""
-    return jax.lax.fori_loop(0, condition.astype(jnp.int32), lambda _, value: change(value), value)

@@ -88,9 +88,9 @@ def build_objective(settings: ObjectiveSettings) -> objectives.Objective:
                 f"dlmjax.train(..., objective=...); got {settings.custom!r}."
             )
         return settings.custom
-    if settings.shift and settings.name == "pcd":
+    if settings.shift and settings.name != "masked":
         raise UsageError(
-            "Only the masked objective can be shifted: PCD's prefix uses those outputs. Unset objective.shift."
+            f"Only the masked objective can be shifted, not {settings.name}. Unset objective.shift."
         )
     if settings.name == "ar":
         return objectives.ar(score_prompt=settings.score_prompt)

@@ -13,26 +13,19 @@ def make_optimizer(settings: OptimizerSettings) -> optax.GradientTransformation:
     The step scales it by the schedule. So the rate follows the run's step, skipped steps included, and a
     schedule can change without touching the stored state.
     """
-    decayed = lambda params: jax.tree.map_with_path(lambda path, _: is_matrix(path), params)  # noqa: E731
     if settings.name == "adamw":
-        update = optax.adamw(
-            1.0, settings.b1, settings.b2, settings.eps, weight_decay=settings.weight_decay, mask=decayed
+        return optax.adamw(
+            1.0, settings.b1, settings.b2, settings.eps, weight_decay=settings.weight_decay, mask=_decayed
         )
-    else:
-        update = optax.chain(
-            optax.contrib.muon(
-                1.0,
-                eps=settings.eps,
-                adam_b1=settings.b1,
-                adam_b2=settings.b2,
-                muon_weight_dimension_numbers=_muon_matrices,
-                consistent_rms=0.2,  # Gives updates the size of AdamW's, so one learning rate serves both.
-            ),
-            optax.add_decayed_weights(-settings.weight_decay, decayed),
-        )
-    return optax.chain(
-        optax.clip_by_global_norm(settings.clip_norm) if settings.clip_norm else optax.identity(), update
+    muon = optax.contrib.muon(
+        1.0,
+        eps=settings.eps,
+        adam_b1=settings.b1,
+        adam_b2=settings.b2,
+        muon_weight_dimension_numbers=_muon_matrices,
+        consistent_rms=0.2,  # Gives updates the size of AdamW's, so one learning rate serves both.
     )
+    return optax.chain(muon, optax.add_decayed_weights(-settings.weight_decay, _decayed))
 
 
 def make_schedule(settings: OptimizerSettings, steps: int) -> optax.Schedule:
@@ -54,6 +47,10 @@ def make_schedule(settings: OptimizerSettings, steps: int) -> optax.Schedule:
         )
     # The first step already moves: a rate of 0 would waste it.
     return optax.join_schedules([lambda step: peak * (step + 1) / max(1, warmup), after_warmup], [warmup])
+
+
+def _decayed(params: Params) -> Params:
+    return jax.tree.map_with_path(lambda path, _: is_matrix(path), params)
 
 
 def _muon_matrices(params: Params) -> Params:

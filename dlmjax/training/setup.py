@@ -98,6 +98,7 @@ def set_up(settings: Settings, workdir: UPath, report: Report) -> Run:
         mesh=mesh,
         seed=settings.seed,
         microbatches=settings.train.microbatches,
+        clip_norm=settings.optimizer.clip_norm,
         ema_decay=settings.optimizer.ema_decay,
     )
     pattern = objective.pattern

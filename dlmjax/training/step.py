@@ -48,6 +48,7 @@ class Trainer:
     mesh: Mesh
     seed: int = 0
     microbatches: int = 1
+    clip_norm: float = 0.0
     ema_decay: float = 0.0
 
     @functools.cached_property
@@ -95,7 +96,13 @@ class Trainer:
         grad_norm, learning_rate = optax.tree.norm(grads), self.schedule(step)
 
         def apply(state: TrainState) -> TrainState:
-            updates, optimizer = self.optimizer.update(grads, state.optimizer, state.params)
+            # Optax's clipping would compute the norm a second time.
+            clipped = (
+                optax.tree.scale(jnp.minimum(1.0, self.clip_norm / grad_norm), grads)
+                if self.clip_norm
+                else grads
+            )
+            updates, optimizer = self.optimizer.update(clipped, state.optimizer, state.params)
             params, ema = optax.tree.add_scale(state.params, learning_rate, updates), state.ema
             if ema is not None:
                 # The decay ramps up, so that the average soon forgets the random initial weights.

@@ -8,7 +8,6 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self
 
-from tensorboardX import SummaryWriter
 from upath import UPath
 
 from dlmjax.paths import as_path, is_local, write_whole
@@ -28,6 +27,8 @@ class MetricsWriter:
         self._file = self._exit.enter_context((self._folder / "metrics.jsonl").open("a", encoding="utf-8"))
         self._board = None
         if tensorboard:
+            from tensorboardX import SummaryWriter  # Slow: it imports PyTorch if that is installed.
+
             # The suffix keeps apart the files of two starts in the same second.
             self._board = self._exit.enter_context(
                 SummaryWriter(

@@ -1,0 +1,153 @@
+import io
+import json
+import shlex
+import subprocess
+
+import pytest
+
+import dlmjax
+from dlmjax.cli.main import main
+from dlmjax.display.console import Terminal
+from tests.helpers import COMMAND, ONE_DEVICE, read_metrics, stories, tiny_flags, write_jsonl
+
+
+@pytest.fixture
+def run(capsys):
+    def call(*words, status=0):
+        assert main([str(word) for word in words]) == status
+        out, err = capsys.readouterr()
+        return err if status else json.loads(out) if "--json" in words else out
+
+    return call
+
+
+def test_prepare(run, tmp_path, corpus):
+    total = sum(len(text.encode()) + 1 for text in stories(200))
+    whole = run("prepare", corpus, "--out", tmp_path / "whole", "--json")
+    assert (whole["documents"], whole["tokens"]) == (200, total)
+    parts = [
+        run("prepare", corpus, "--out", tmp_path / "parts", "--shard", f"{i}/2", "--json") for i in (0, 1)
+    ]
+    assert ([part["documents"] for part in parts], sum(part["tokens"] for part in parts)) == (
+        [100, 100],
+        total,
+    )
+
+
+def test_train_ends_with_samples_and_commands_that_work(run, tmp_path, monkeypatch, corpus):
+    monkeypatch.chdir(tmp_path)
+    out = run(
+        *tiny_flags(corpus, "my run; $HOME", {"eval.every": 6, "data.tokenizer": "bpe:270"}),
+        "--config.seed",
+        "3",
+    )
+    assert "Sample 1" in out
+    assert json.loads((tmp_path / "my run; $HOME/config.json").read_text())["seed"] == 3
+    sample, evaluate, _ = (shlex.split(line)[1:] for line in out.partition("Next, try:\n")[2].splitlines())
+    assert run(*sample).strip()
+    assert "continuation bound" in run(*evaluate)
+    assert "already finished" not in run(
+        "train", "--config", "my run; $HOME/config.json", "--workdir", "again"
+    )
+    assert read_metrics(tmp_path / "again") == read_metrics(tmp_path / "my run; $HOME")
+
+
+def test_eval_repeats_the_runs_validation(run, trained, corpus):
+    result = run("eval", trained, "--max-rows", 16, "--draws", 1, "--json")
+    assert result["nelbo"] == pytest.approx(read_metrics(trained)[-1]["valid/nelbo"], rel=1e-5)
+    whole = run("eval", trained, "--data", corpus, "--prefix-ratio", 0, "--step", 30, "--json")
+    assert whole["tokens"] == sum(len(text.encode()) + 1 for text in stories(200))
+    assert 0 < whole["nelbo_stderr"] < 0.1
+    assert {"step": 30, "seed": 0, "prefix_ratio": 0, "dlmjax": dlmjax.__version__}.items() < whole[
+        "settings"
+    ].items()
+
+
+def test_sample_takes_prompts_from_flags_files_and_standard_input(run, tmp_path, monkeypatch, trained):
+    prompts, flags = ["The cat", "A [red]dog"], ["--max-new-tokens", 8, "--steps", 4, "--suppress-eos"]
+    expected = dlmjax.load(trained).generate(prompts, max_new_tokens=8, steps=4, suppress_eos=True)
+    (tmp_path / "a.txt").write_bytes("The cat\r\n\r\nA [red]dog".encode("utf-8-sig"))
+    write_jsonl(tmp_path / "a.jsonl", [{"prompt": prompt} for prompt in prompts])
+    monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO(b"The cat\nA [red]dog\n")))
+    for source in (
+        ["--prompt", prompts[0], "--prompt", prompts[1]],
+        *(["--prompts", file] for file in (tmp_path / "a.txt", tmp_path / "a.jsonl", "-")),
+    ):
+        samples = run("sample", trained, *source, *flags, "--json")["samples"]
+        assert [(sample["prompt"], sample["text"]) for sample in samples] == list(
+            zip(prompts, expected, strict=True)
+        )
+    assert run("sample", trained, "--prompt", *prompts, *flags).endswith(prompts[1] + expected[1] + "\n")
+
+
+def test_sample_infills_traces_and_shows_each_step(trained, capsys):
+    flags = [
+        "--prompt",
+        "[b]A",
+        "--suffix",
+        " tea.",
+        "--max-new-tokens",
+        "4",
+        "--suppress-eos",
+        "--watch",
+        "--trace",
+        "--json",
+    ]
+    assert main(["sample", str(trained), *flags]) == 0
+    out, err = capsys.readouterr()
+    (sample,) = json.loads(out)["samples"]
+    assert sorted(sample["trace"]["step"]) == [0, 1, 2, 3]
+    frames = [line for line in err.splitlines() if line.startswith("[b]A")]
+    assert [frame.count("░") for frame in frames] == [3, 2, 1, 0]
+    assert frames[-1] == f"[b]A{sample['text']} tea."
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        (["prepare", "none.txt", "--out", "out"], "none.txt does not exist"),
+        (["prepare", "broken.jsonl", "--out", "out", "--tokenizer", "bpe:300"], "broken.jsonl, line 2"),
+        (["train", "--config", "quickstart", "--config.data.train=broken.jsonl"], "broken.jsonl, line 2"),
+        (["train", "--config", "quickstart", "--config.modle.width=8"], "Did you mean model.width"),
+        (["train", "--config", "quickstart", "--config.seed"], "needs a value"),
+        (["sample", "none", "--prompt", "a"], "none does not exist"),
+        (["sample", "MODEL", "--prompt", "a" * 40], "context of 32"),
+        (["sample", "MODEL", "--prompts", "broken.jsonl"], "line 1: there is no field 'prompt'"),
+        (["sample", "MODEL", "--prompt", "a", "--trace"], "Add --json"),
+        (["eval", "MODEL", "--data", "broken.jsonl"], "line 2"),
+        (["eval", "MODEL", "--prefix-ratio", "2"], "from 0 to 1"),
+    ],
+)
+def test_mistakes_get_status_2_and_leave_nothing(run, tmp_path, monkeypatch, trained, words, message):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "broken.jsonl").write_text('{"text": "a"}\n{"text": \n')
+    assert message in run(*(trained if word == "MODEL" else word for word in words), status=2)
+    assert [path.name for path in tmp_path.iterdir()] == ["broken.jsonl"]
+
+
+def test_a_real_process_keeps_standard_output_for_json(trained):
+    command = [*COMMAND, "sample", str(trained), "--max-new-tokens", "4", "--json"]
+    done = subprocess.run(
+        command, input="The cat\n", env=ONE_DEVICE, capture_output=True, text=True, check=True
+    )
+    assert [sample["prompt"] for sample in json.loads(done.stdout)["samples"]] == ["The cat"]
+
+
+def test_text_cannot_drive_the_terminal(capsys):
+    Terminal().say("[red]:smile: \x1b[2J")
+    assert capsys.readouterr().err == "[red]:smile: \\x1b[2J\n"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("workload", ["train", "sample", "data"])
+def test_bench_reports_its_figures(workload):
+    command = [*COMMAND, "bench", workload, "--repeats", "1", "--json"]
+    figures = json.loads(subprocess.check_output(command, env=ONE_DEVICE | {"XLA_FLAGS": ""}))
+    assert figures["tokens_per_second"] > 0
+    assert ("fraction_of_peak" in figures) == (workload != "data")
+
+
+def test_the_standard_workload_counts_61_megaflops_a_token():
+    from dlmjax.bench import workload
+
+    assert round(3 * workload.forward_flops_per_token(workload.standard_model(), 256, 0.5) / 1e6) == 61

@@ -1,0 +1,91 @@
+import re
+from pathlib import Path
+
+import pytest
+
+from dlmjax import UsageError, load_config
+from dlmjax.config.files import presets
+from dlmjax.config.parsing import default_tree, flatten, override, parse_settings
+from dlmjax.data.tokenizer_specs import byte_tokenizer
+from dlmjax.training import build
+
+
+def overridden(key, text):
+    config = load_config()
+    override(config, key, text)
+    return flatten(parse_settings(config).model_dump())[key]
+
+
+@pytest.mark.parametrize(
+    ("key", "text", "value"),
+    [
+        ("train.steps", "2_000", 2000),
+        ("train.steps", "1e3", 1000),
+        ("optimizer.learning_rate", "3e-4", 3e-4),
+        ("data.pack", "false", False),
+        ("model.kv_heads", "None", None),
+        ("data.train", "2024", ("2024",)),
+        ("data.train", "my data/[0-9]*.jsonl", ("my data/[0-9]*.jsonl",)),
+        ("data.train", "['a,b.txt', 'c.txt']", ("a,b.txt", "c.txt")),
+        ("data.train", "[a.txt,b/c.txt]", ("a.txt", "b/c.txt")),
+        ("data.weights", "0.7,0.3", (0.7, 0.3)),
+        ("data.text_field", "None", "None"),
+        ("objective.t_range", "(0.3, 0.8)", (0.3, 0.8)),
+        ("eval.prompts", "1, 2", ("1, 2",)),
+    ],
+)
+def test_overrides_take_the_keys_type(key, text, value):
+    assert overridden(key, text) == value
+
+
+@pytest.mark.parametrize(
+    ("key", "text", "message"),
+    [
+        ("train.step", "1", "Unknown config key train.step. Did you mean train.steps"),
+        ("train.learning_rate", "1", "Did you mean optimizer.learning_rate"),
+        ("mesh", "1", "is a group"),
+        ("train.steps", "0", "train.steps cannot be .*greater than 0"),
+        ("train.steps", "1.5", "train.steps cannot be"),
+        ("optimizer.learning_rate", "nan", "finite"),
+        ("objective.name", "mdlm", "objective.name cannot be 'mdlm'.*'masked'"),
+    ],
+)
+def test_bad_overrides_name_the_key(key, text, message):
+    with pytest.raises(UsageError, match=message):
+        overridden(key, text)
+
+
+@pytest.mark.parametrize(
+    ("source", "message"),
+    [
+        ("x = 1", "must define get_config"),
+        ("def get_config():\n    return 1 / 0", r"mine\.py, line 2: ZeroDivisionError"),
+        ("\n\ndef get_config(:", r"mine\.py, line 3: SyntaxError"),
+        ("def get_config(): pass", "gave NoneType"),
+        ("def get_config(): return {'model': {'widht': 8}}", "model.widht. Did you mean model.width"),
+        ("def get_config(): return {'model': 8}", "model is a group"),
+    ],
+)
+def test_bad_files_name_the_line_or_key(tmp_path, source, message):
+    (tmp_path / "mine.py").write_text(source)
+    with pytest.raises(UsageError, match=message):
+        parse_settings(load_config(tmp_path / "mine.py"))
+
+
+def test_a_mistyped_preset_gets_a_suggestion():
+    with pytest.raises(UsageError, match="Did you mean quickstart"):
+        load_config("quickstrat")
+
+
+@pytest.mark.parametrize("name", presets())
+def test_every_preset_describes_a_model_and_an_objective(name):
+    settings = parse_settings(load_config(name))
+    assert build.build_model_config(settings, byte_tokenizer()).layers == settings.model.layers
+    assert build.build_objective(settings.objective).pattern is not None
+    assert not build.ignored_objective_keys(settings.objective)
+
+
+def test_the_manual_lists_exactly_the_keys():
+    manual = (Path(__file__).parents[2] / "docs/configuration.md").read_text(encoding="utf-8")
+    cells = re.findall(r"^\| (`.*?) \|", manual.partition("## Keys")[2], re.MULTILINE)
+    assert {key for cell in cells for key in re.findall("`(.*?)`", cell)} == set(flatten(default_tree()))

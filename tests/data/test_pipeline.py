@@ -1,0 +1,178 @@
+import collections
+
+import jax
+import numpy as np
+import pytest
+
+from dlmjax import UsageError
+from dlmjax.data.pipeline import batches, row_stream
+from dlmjax.data.prepare import prepare
+from dlmjax.data.rows import RowOptions, make_rows
+from dlmjax.data.selection import Selection, hold_out
+from dlmjax.data.sources import RawCorpus
+from dlmjax.data.splits import PrefixSampler
+from dlmjax.data.store import TokenStore
+from dlmjax.data.tokenizer_specs import byte_tokenizer
+from dlmjax.paths import as_path
+from tests.helpers import EOS, assert_trees_equal, stories, write_jsonl
+
+
+@pytest.fixture
+def store_of(tmp_path_factory):
+    def make(records):
+        folder = tmp_path_factory.mktemp("store")
+        source = write_jsonl(
+            folder / "in.jsonl",
+            [{"text": record} if isinstance(record, str) else record for record in records],
+        )
+        prepare(RawCorpus([str(source)]), as_path(folder / "out"), byte_tokenizer())
+        return TokenStore(as_path(folder / "out"))
+
+    return make
+
+
+@pytest.fixture
+def rows_of(store_of):
+    return lambda records, length, **options: make_rows(
+        Selection(store_of(records)), RowOptions(length, **options), EOS
+    )
+
+
+def spelled(row):
+    return "".join("$" if token == EOS else chr(token) for token in row.tokens), "".join(
+        map(str, row.segments)
+    )
+
+
+def take(stream, batch_size, first_row, count, threads=0):
+    with batches(stream, batch_size, first_row, count, threads) as data:
+        return list(data)
+
+
+@pytest.mark.parametrize(
+    ("options", "expected"),
+    [
+        ({}, [("ab$cd", "11122"), ("efgh$", "11111"), ("i$$$$", "11000")]),
+        ({"separate_documents": False}, [("ab$cd", "11111"), ("efgh$", "11111"), ("i$$$$", "11000")]),
+        (
+            {"pack": False, "eos_fill": False},
+            [("ab$$$", "11100"), ("cdefg", "11111"), ("h$$$$", "11000"), ("i$$$$", "11000")],
+        ),
+        ({"pack": False}, [("ab$$$", "11111"), ("cdefg", "11111"), ("h$$$$", "11111"), ("i$$$$", "11111")]),
+    ],
+)
+def test_rows_tell_a_real_eos_from_padding(rows_of, options, expected):
+    rows = rows_of(["ab", "cdefgh", "i"], 5, **options)
+    assert [spelled(rows[index]) for index in range(len(rows))] == expected
+
+
+def test_a_pair_takes_a_row_with_its_prompt_as_the_prefix(rows_of):
+    pairs = [{"prompt": "too", "response": "long"}, {"prompt": "ab", "response": "c"}]
+    rows, rng = rows_of(pairs, 6), np.random.default_rng(0)
+    assert (len(rows), rows.dropped, spelled(rows[0])) == (1, 1, ("abc$$$", "111111"))
+    batch = PrefixSampler().split(rows[0], rng)
+    assert batch.is_prompt.tolist() == batch.is_prefix.tolist() == [1, 1, 0, 0, 0, 0]
+    assert batch.extras["is_fill"].tolist() == [0, 0, 0, 0, 1, 1]
+    as_text = [PrefixSampler(use_prompt=False).split(rows[0], rng) for _ in range(100)]
+    assert {(batch.is_prompt.sum(), batch.is_prefix.sum()) for batch in as_text} == {
+        (0, 0),
+        (0, 1),
+        (0, 2),
+        (0, 3),
+    }
+    with pytest.raises(UsageError, match="shortest has 4 tokens"):
+        rows_of(pairs, 3)
+
+
+@pytest.mark.parametrize(
+    ("sampler", "lengths"),
+    [
+        (PrefixSampler("uniform"), range(10)),
+        (PrefixSampler("uniform", minimum=1), range(1, 10)),
+        (PrefixSampler("ratio", ratio=0.3), [3]),
+        (PrefixSampler("ratio", ratio=1.0), [9]),
+        (PrefixSampler("range", range=(0.2, 0.6)), [2, 3, 4, 5]),
+        (PrefixSampler("block", block_size=4), [0, 4, 8]),
+        (PrefixSampler("block", block_size=5), [0, 5]),
+        (PrefixSampler("prompt"), [0]),
+    ],
+)
+def test_prefix_samplers_are_uniform_over_their_lengths(sampler, lengths):
+    found, counts = np.unique(sampler.draw(np.full(5000, 10), np.random.default_rng(0)), return_counts=True)
+    assert found.tolist() == list(lengths)
+    np.testing.assert_allclose(counts / 5000, 1 / len(found), atol=0.025)
+
+
+def test_each_document_has_a_leading_prefix_and_a_token_to_continue(rows_of):
+    (batch,) = take(row_stream([rows_of(stories(30), 50)], None, PrefixSampler(), 0), 64, 0, 1)
+    assert not batch.is_prefix[batch.segments == 0].any()
+    assert 0.3 < batch.is_prefix.mean() < 0.6
+    for segments, is_prefix in zip(batch.segments, batch.is_prefix, strict=True):
+        for document in range(1, segments.max() + 1):
+            flags = is_prefix[segments == document].tolist()
+            assert flags == sorted(flags, reverse=True)
+            assert not flags[-1]
+
+
+@pytest.mark.parametrize("pack", [True, False])
+def test_an_epoch_covers_each_token_once_in_a_new_order(rows_of, pack):
+    corpora = stories(20), stories(9, seed=1)
+    sources = [rows_of(texts, 16, pack=pack, eos_fill=False) for texts in corpora]
+    epochs = take(row_stream(sources, None, PrefixSampler(), 0), sum(map(len, sources)), 0, 2)
+    expected = collections.Counter(
+        token for texts in corpora for text in texts for token in (*text.encode(), EOS)
+    )
+    for epoch in epochs:
+        assert collections.Counter(epoch.tokens[epoch.segments > 0].tolist()) == expected
+    assert (epochs[0].tokens != epochs[1].tokens).any()
+
+
+def test_a_batch_depends_only_on_the_seed_and_its_place(rows_of):
+    sources = [rows_of(stories(20), 16), rows_of(stories(9, seed=1), 16)]
+
+    def stream(seed):
+        return row_stream(sources, [2, 1], PrefixSampler(), seed)
+
+    whole = take(stream(0), 8, 0, 12, threads=3)
+    assert_trees_equal(take(stream(0), 8, 8 * 9, 3), whole[9:])
+    assert_trees_equal(take(stream(0), 4, 8 * 9 + 4, 1)[0], jax.tree.map(lambda leaf: leaf[4:], whole[9]))
+    assert (take(stream(1), 8, 0, 1)[0].tokens != whole[0].tokens).any()
+
+
+def test_a_row_is_split_anew_in_each_epoch(rows_of):
+    (batch,) = take(row_stream([rows_of(["a" * 40], 41)], None, PrefixSampler(), 0), 10, 0, 1)
+    assert len(set(batch.is_prefix.sum(axis=1))) > 5
+
+
+def test_sources_are_mixed_by_weight_and_not_by_size(rows_of):
+    stream = row_stream([rows_of(["a" * 15], 16), rows_of(["b" * 15] * 50, 16)], [3, 1], PrefixSampler(), 0)
+    (batch,) = take(stream, 400, 0, 1)
+    assert (batch.tokens[:, 0] == ord("a")).sum() == 300
+
+
+@pytest.mark.parametrize(
+    ("count", "share", "held"), [(10, 0.02, 1), (10, 0.5, 5), (11, 0.5, 6), (200, 0.02, 4), (333, 0.45, 150)]
+)
+def test_held_out_documents_are_whole_and_not_trained_on(store_of, count, share, held):
+    texts = [f"document {number}" for number in range(count)]
+    parts = []
+    for selection in hold_out(store_of(texts), share):
+        starts, lengths, _ = selection.documents()
+        assert lengths.sum() == selection.tokens
+        parts.append(
+            [
+                bytes(selection.read(start, start + length - 1).tolist()).decode()
+                for start, length in zip(starts, lengths, strict=True)
+            ]
+        )
+    assert len(parts[1]) == held
+    assert sorted(parts[0] + parts[1]) == sorted(texts)
+
+
+def test_one_long_document_gives_up_its_end(store_of):
+    train, valid = hold_out(store_of(["a" * 90 + "b" * 9]), 0.1)
+    assert (train.read(0, train.tokens).tolist(), valid.read(0, valid.tokens).tolist()) == (
+        [97] * 90,
+        [98] * 9 + [EOS],
+    )
+    assert (train.documents().lengths.tolist(), valid.documents().lengths.tolist()) == ([90], [10])

@@ -1,0 +1,123 @@
+import bz2
+import gzip
+import json
+import lzma
+
+import numpy as np
+import pyarrow
+import pyarrow.parquet
+import pytest
+
+from dlmjax import UsageError
+from dlmjax.data import readers
+from dlmjax.data.files import find_files, zstd
+from dlmjax.data.readers import ReadOptions
+from dlmjax.data.sources import RawCorpus
+
+TEXTS = ["First café.\nSecond line.", "A \u2028 separator, and 中文.", "Last."]
+LINES = "".join(json.dumps({"id": 1, "text": text}, ensure_ascii=False) + "\n" for text in TEXTS)
+
+
+def documents(*inputs, **options):
+    found = [""]
+    for piece in RawCorpus([str(path) for path in inputs], ReadOptions(**options)).pieces():
+        found[-1] += piece.text
+        found += [""] * piece.ends_document
+    assert found.pop() == ""
+    return found
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("plain.jsonl", LINES.encode()),
+        ("c4.json.gz", gzip.compress(LINES.encode())),
+        ("frames.jsonl.zst", zstd.compress(LINES.encode()[:30]) + zstd.compress(LINES.encode()[30:])),
+        ("old.jsonl.bz2", bz2.compress(LINES.encode())),
+        ("small.jsonl.xz", lzma.compress(LINES.encode())),
+        ("misnamed.jsonl", gzip.compress(LINES.encode())),
+        ("WINDOWS.JSONL", LINES.replace("\n", "\r\n\r\n").rstrip().encode("utf-8-sig")),
+        ("wide [1] é.jsonl", LINES.encode("utf-16")),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_json_lines_however_they_are_saved(tmp_path, name, content):
+    (tmp_path / name).write_bytes(content)
+    assert documents(tmp_path / name) == TEXTS
+
+
+def test_parquet(tmp_path):
+    pyarrow.parquet.write_table(
+        pyarrow.table({"id": [1, 2, 3], "body": TEXTS}), tmp_path / "a.parquet", row_group_size=2
+    )
+    assert documents(tmp_path / "a.parquet", text_field="body") == TEXTS
+    with pytest.raises(
+        UsageError, match=r"a\.parquet: there is no field 'text'.*\['id', 'body'\].*--text-field"
+    ):
+        documents(tmp_path / "a.parquet")
+
+
+@pytest.mark.parametrize("piece_size", [3, 1 << 15])
+@pytest.mark.parametrize(
+    ("split", "expected"),
+    [
+        ("file", ["\none two\n    three\n\n \nfour    five\nsix"]),
+        ("paragraph", ["one two\n    three", "four    five\nsix"]),
+        ("line", ["one two", "    three", "four    five", "six"]),
+    ],
+)
+def test_text_files_are_split_as_asked(tmp_path, monkeypatch, piece_size, split, expected):
+    monkeypatch.setattr(readers, "_PIECE_CHARS", piece_size)
+    (tmp_path / "a.txt").write_text("\none two\n    three\n\n \nfour    five\nsix")
+    assert documents(tmp_path / "a.txt", split_text=split) == expected
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_long_documents_come_in_bounded_pieces_that_join_up(monkeypatch, seed):
+    monkeypatch.setattr(readers, "_PIECE_CHARS", 20)
+    rng = np.random.default_rng(seed)
+    chunks = ["".join(rng.choice(["a", "b" * 30, " ", "\n", "é"], rng.integers(0, 40))) for _ in range(6)]
+    pieces = list(readers.cut_document(chunks))
+    assert "".join(piece.text for piece in pieces) == "".join(chunks)
+    assert max(len(piece.text) for piece in pieces) <= 20
+    assert [piece.ends_document for piece in pieces] == [False] * (len(pieces) - 1) + [True]
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("a.jsonl", b"", r"a\.jsonl is empty"),
+        ("a.txt", b" \n\n", r"a\.txt is empty"),
+        ("a.jsonl", b'{"text": ""}\n', "is empty"),
+        ("a.jsonl", b'{"text": "a"}\n\n{"text": "b\n', r"a\.jsonl, line 3: not valid JSON"),
+        ("a.jsonl", b'{"text": "a"}\n[1]\n', "line 2: expected one JSON object"),
+        ("a.jsonl", b'{"text": null}\n', "line 1: the field 'text' is null"),
+        ("a.jsonl", b'{"body": "a"}\n', r"line 1: there is no field 'text'.*\['body'\]"),
+        ("a.jsonl", b'{"text": "\\ud83d"}\n', "line 1: .*surrogate"),
+        ("a.jsonl", b"[" * 100_000, "line 1: not valid JSON"),
+        ("a.txt", b"one\ntwo\ncaf\xe9\n", r"a\.txt, line 3: this is not UTF-8"),
+        ("a.txt", "text".encode("utf-16-le"), "not UTF-8"),
+        ("a.jsonl.gz", gzip.compress(LINES.encode())[:-12], "cut short"),
+        ("a.jsonl.zst", zstd.compress(LINES.encode())[:-5], "cut short"),
+        ("a.parquet", b"not parquet at all", "not a readable Parquet"),
+        ("a.csv", b"a,b\n", r"format of .*a\.csv.*--format"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_bad_files_are_named_with_their_line(tmp_path, name, content, message):
+    (tmp_path / name).write_bytes(content)
+    with pytest.raises(UsageError, match=message):
+        documents(tmp_path / name)
+
+
+def test_folders_and_globs(tmp_path):
+    for name in ("b.txt", "a.txt", "deep/c.txt", "README.md", ".cache/d.txt"):
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_text(name)
+    notes = []
+    assert [file.name for file in find_files([str(tmp_path)], notes.append)] == ["a.txt", "b.txt", "c.txt"]
+    assert "README.md" in notes[0]
+    assert documents(tmp_path / "b.txt", tmp_path / "*.txt") == ["b.txt", "a.txt"]
+    for missing, message in (("*.jsonl", "No file matches"), ("e.txt", "e.txt does not exist")):
+        with pytest.raises(UsageError, match=message):
+            documents(tmp_path / missing)

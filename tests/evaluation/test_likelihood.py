@@ -1,0 +1,90 @@
+import dataclasses
+import types
+
+import jax
+import numpy as np
+import pytest
+
+from dlmjax import Pattern, UsageError, make_mesh
+from dlmjax.data.rows import Row
+from dlmjax.evaluation import likelihood
+from dlmjax.evaluation.likelihood import continuation_bound
+from dlmjax.evaluation.unigram import unigram_entropy
+from tests import oracle
+from tests.helpers import EOS, MASK, language_model, model_config
+
+
+def row(tokens, segments=None, prompt=0, fill=0):
+    columns = np.arange(len(tokens))
+    segments = np.ones(len(tokens), np.int32) if segments is None else np.array(segments, np.int32)
+    return Row(np.array(tokens, np.int32), segments, columns < prompt, columns >= len(tokens) - fill)
+
+
+@pytest.fixture
+def oracle_model(monkeypatch):
+    monkeypatch.setattr(likelihood, "bind", lambda config, params: oracle.Oracle())
+    config = model_config(vocab_size=oracle.VOCAB, mask_id=oracle.MASK)
+    return lambda attention: dataclasses.replace(language_model(Pattern(attention)), config=config)
+
+
+@pytest.mark.parametrize("attention", ["bidirectional", "pcd", "causal"])
+@pytest.mark.parametrize("prompt", [1, 2])
+def test_the_exact_model_scores_the_true_likelihood(oracle_model, attention, prompt):
+    x = [2, 0, 1]
+    bound = continuation_bound(oracle_model(attention), [row(x, prompt=prompt)], draws=2048, batch_size=512)
+    truth = -np.log(oracle.probability(x) / oracle.probability(x[:prompt])) / (3 - prompt)
+    assert bound.nelbo == pytest.approx(truth, abs=1e-5 + 3 * (bound.nelbo_stderr or 0))
+    assert (bound.nelbo_stderr or 0) < 0.02 * truth
+    assert bound.exact == (attention == "causal")
+
+
+def test_the_standard_error_matches_the_spread_over_samples(oracle_model):
+    model, bounds = oracle_model("bidirectional"), []
+    for seed in range(30):
+        sample = np.random.default_rng(seed + 100).choice(oracle.SEQUENCES, 128, p=oracle.JOINT)
+        bounds.append(
+            continuation_bound(model, [row(x) for x in sample], prefix_ratio=0, seed=seed, batch_size=512)
+        )
+    values, error = [bound.nelbo for bound in bounds], np.mean([bound.nelbo_stderr for bound in bounds])
+    assert np.mean(values) == pytest.approx(-oracle.JOINT @ np.log(oracle.JOINT) / 3, abs=3 * error / 30**0.5)
+    assert np.std(values, ddof=1) == pytest.approx(error, rel=0.35)
+
+
+def test_fill_is_scored_but_not_counted():
+    model = language_model(Pattern("pcd"))
+    uniform = dataclasses.replace(model, params=model.params | {"head": 0 * model.params["head"]})
+    bound = continuation_bound(uniform, [row([1, 2, 3, 4, EOS, EOS, EOS, EOS], prompt=2, fill=3)], draws=3)
+    assert (bound.tokens, bound.nelbo) == (3, pytest.approx(6 / 3 * np.log(257)))
+    assert bound.bits_per_byte == pytest.approx(6 * np.log2(257) / 2)
+    np.testing.assert_allclose([*bound.by_t.values(), *bound.by_position.values()], np.log(257), rtol=1e-5)
+
+
+def test_an_autoregressive_model_is_scored_by_its_logits():
+    model, tokens = language_model(Pattern("causal")), [5, 9, 200, 31, 7, 7]
+    log_probs = jax.nn.log_softmax(model.logits([tokens])[0].at[:, MASK].set(-np.inf))
+    expected = -np.mean([log_probs[position - 1, tokens[position]] for position in range(3, 6)])
+    assert continuation_bound(model, [row(tokens)], prefix_ratio=0.5).nelbo == pytest.approx(
+        expected, rel=1e-5
+    )
+
+
+def test_neither_the_batch_size_nor_the_mesh_changes_the_result():
+    rows = [row(np.arange(12) * index, [1] * (index + 1) + [2] * (10 - index) + [0]) for index in range(10)]
+    cube = make_mesh(data=2, fsdp=2, tensor=2)
+    plain, cut = (
+        continuation_bound(language_model(Pattern("pcd"), mesh), rows, draws=2, batch_size=size)
+        for mesh, size in ((None, 20), (cube, 3))
+    )
+    assert (cut.nelbo, cut.nelbo_stderr) == pytest.approx((plain.nelbo, plain.nelbo_stderr), rel=1e-5)
+    assert continuation_bound(language_model(Pattern("causal")), rows).tokens == plain.tokens
+
+
+def test_data_with_nothing_to_score_is_refused():
+    with pytest.raises(UsageError, match="no token to score"):
+        continuation_bound(language_model(Pattern("pcd")), [row([EOS, EOS], [1, 0])])
+
+
+def test_unigram_entropy():
+    tokens = np.array([0, 0, 1, 2] * 5)
+    selection = types.SimpleNamespace(tokens=20, read=lambda start, stop: tokens[start:stop])
+    assert unigram_entropy([selection], 5) == pytest.approx(1.5 * np.log(2))

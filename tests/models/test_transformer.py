@@ -1,0 +1,102 @@
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from dlmjax import Pattern, UsageError
+from dlmjax.models.params import bind, count_params, init_params
+from dlmjax.patterns import document_positions
+from tests.helpers import assert_trees_close, language_model, make_batch, model_config, random_params
+
+BATCH = make_batch([[(5, 2), (6, 3)], [(12, 4)]], 12)
+
+
+def loss_and_gradient(config):
+    def loss(params):
+        model = bind(config, params)
+        hidden = model(
+            BATCH.tokens,
+            document_positions(BATCH.segments),
+            Pattern("pcd").layout(BATCH.segments, BATCH.is_prefix),
+        )
+        return model.cross_entropy(hidden, BATCH.tokens, (BATCH.segments > 0) / 23)[0]
+
+    return jax.jit(jax.value_and_grad(loss))(random_params(config))
+
+
+def numpy_logits(config, params, tokens):
+    """A causal forward pass for one row, in float64, with RoPE as a complex product."""
+    params = jax.tree.map(lambda leaf: np.asarray(leaf, np.float64), params)
+    half = config.head_dim // 2
+
+    def norm(x, scale):
+        return x / np.sqrt((x**2).mean(-1, keepdims=True) + config.norm_eps) * scale
+
+    def head(x, layer, name, index):
+        x = x @ layer[name][:, index * config.head_dim : (index + 1) * config.head_dim]
+        if name == "value":
+            return x
+        x = norm(x, layer[f"{name}_norm"]) if config.qk_norm else x
+        turns = np.exp(1j * np.outer(np.arange(len(x)), config.rope_theta ** (-np.arange(half) / half)))
+        return (x[:, :half] + 1j * x[:, half:]) * turns
+
+    x = params["embedding"][tokens]
+    for depth in range(config.layers):
+        layer = {name: stack[depth] for name, stack in params["layers"].items()}
+        normed, heads = norm(x, layer["attention_norm"]), []
+        for index in range(config.heads):
+            group = index // (config.heads // config.kv_heads)
+            scores = (head(normed, layer, "query", index) @ head(normed, layer, "key", group).conj().T).real
+            odds = np.tril(np.exp(scores / np.sqrt(config.head_dim)))
+            heads.append(odds / odds.sum(1, keepdims=True) @ head(normed, layer, "value", group))
+        x = x + np.hstack(heads) @ layer["output"]
+        normed = norm(x, layer["mlp_norm"])
+        gate = normed @ layer["gate"]
+        x = x + (gate / (1 + np.exp(-gate)) * (normed @ layer["up"])) @ layer["down"]
+    return norm(x, params["final_norm"]) @ params["embedding" if config.tie_embeddings else "head"].T
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"qk_norm": True, "tie_embeddings": True, "kv_heads": 1, "rope_theta": 50.0}]
+)
+def test_equals_a_numpy_reference(options):
+    model = language_model(Pattern("causal"), **options)
+    expected = numpy_logits(model.config, model.params, np.asarray(BATCH.tokens[0]))
+    np.testing.assert_allclose(model.logits(BATCH.tokens)[0], expected, atol=2e-4)
+
+
+@pytest.mark.parametrize("options", [{"scan": True}, {"remat": True}, {"scan": True, "remat": True}])
+def test_scan_and_remat_change_neither_the_tree_nor_the_result(options):
+    assert_trees_close(loss_and_gradient(model_config(**options)), loss_and_gradient(model_config()))
+
+
+def test_bfloat16_compute_gives_float32_gradients_near_the_exact_ones():
+    (loss, gradient), (exact, exact_gradient) = (
+        loss_and_gradient(model_config(dtype=name)) for name in ("bfloat16", "float32")
+    )
+    assert loss != exact
+    assert loss == pytest.approx(float(exact), rel=0.02)
+    for ours, theirs in zip(jax.tree.leaves(gradient), jax.tree.leaves(exact_gradient), strict=True):
+        assert ours.dtype == jnp.float32
+        assert np.linalg.norm(ours - theirs) < 0.3 * np.linalg.norm(theirs)
+
+
+def test_layers_start_with_their_own_weights():
+    query = jax.jit(init_params, static_argnums=0)(model_config(), jax.random.key(0))["layers"]["query"]
+    assert abs(np.corrcoef(query[0].ravel(), query[1].ravel())[0, 1]) < 0.2
+
+
+def test_counts_the_parameters_of_qwen3_1p7b():
+    shape = {"layers": 28, "width": 2048, "heads": 16, "kv_heads": 8, "head_dim": 128, "mlp_width": 6144}
+    assert (
+        count_params(model_config(vocab_size=151_936, qk_norm=True, tie_embeddings=True, **shape))
+        == 1_720_574_976
+    )
+
+
+@pytest.mark.parametrize(("options", "message"), [({"kv_heads": 3}, "kv_heads"), ({"head_dim": 5}, "even")])
+def test_impossible_shapes_are_refused(options, message):
+    with pytest.raises(UsageError, match=message):
+        dataclasses.replace(model_config(), **options)

@@ -1,0 +1,199 @@
+"""The compiled loop against the plain reference, and its properties over seeded random settings."""
+
+import dataclasses
+
+import jax
+import numpy as np
+import pytest
+
+from dlmjax import Layout, Pattern, make_mesh
+from dlmjax.kernels.attention import attend
+from dlmjax.models.layers import rope_rotation
+from dlmjax.models.params import abstract_params, bind
+from dlmjax.sampling import loop
+from dlmjax.sampling.options import PLANNERS
+from tests.helpers import MASK, language_model
+from tests.sampling import reference
+
+BIDIRECTIONAL, PCD, CAUSAL = Pattern("bidirectional"), Pattern("pcd"), Pattern("causal")
+BLOCKS, SHIFTED = Pattern("block_causal", block_size=4), Pattern("bidirectional", shift=True)
+
+
+def random_ids(lengths, seed=0):
+    rng = np.random.default_rng(seed)
+    return [rng.integers(0, 256, length).tolist() for length in lengths]
+
+
+PROMPTS = random_ids([5, 0, 37, 12])
+
+
+@pytest.mark.parametrize(
+    ("pattern", "options"),
+    [
+        (BIDIRECTIONAL, {}),
+        (BIDIRECTIONAL, {"planner": "margin", "guidance": 0.7}),
+        (SHIFTED, {"planner": "entropy"}),
+        (PCD, {"planner": "left_to_right", "cache": "none"}),
+        (PCD, {"guidance": 0.7}),
+        (PCD, {"join_blocks": True}),
+    ],
+    ids=str,
+)
+def test_a_batch_equals_the_reference_on_each_prompt(pattern, options):
+    model = language_model(pattern)
+    found = model.generate_ids(
+        PROMPTS, max_new_tokens=21, block_size=7, steps=9, stop_at_eos=False, **options
+    )
+    own = {
+        "planner": options.get("planner", "confidence"),
+        "guidance": options.get("guidance", 0),
+        "join": "join_blocks" in options,
+    }
+    assert found == [reference.decode(model, prompt, 21, 7, 3, **own) for prompt in PROMPTS]
+
+
+@pytest.mark.parametrize(
+    ("pattern", "size"), [(BLOCKS, 4), (dataclasses.replace(BLOCKS, shift=True), 4), (CAUSAL, 1)], ids=str
+)
+@pytest.mark.parametrize("cache", ["exact", "none"])
+def test_causal_patterns_equal_the_reference(pattern, size, cache):
+    model, prompts = language_model(pattern), random_ids([5, 1, 37, 12])
+    found = model.generate_ids(prompts, max_new_tokens=10, cache=cache, stop_at_eos=False)
+    assert found == [reference.decode(model, prompt, 10, size, None) for prompt in prompts]
+
+
+@pytest.mark.parametrize("pattern", [BIDIRECTIONAL, PCD], ids=str)
+def test_infilling_equals_the_reference(pattern):
+    model, suffixes = language_model(pattern), random_ids([3, 9, 0, 20], seed=1)
+    found = model.generate_ids(PROMPTS, suffixes=suffixes, max_new_tokens=10, block_size=4, stop_at_eos=False)
+    assert found == [
+        reference.decode(model, prompt, 10, 4, None, suffix=suffix)
+        for prompt, suffix in zip(PROMPTS, suffixes, strict=True)
+    ]
+
+
+def test_a_pcd_model_decodes_exactly_as_its_baseline_or_as_an_ar_model():
+    for attention in ("bidirectional", "causal"):
+        overridden = language_model(PCD).generate_ids(PROMPTS, max_new_tokens=6, attention=attention)
+        assert overridden == language_model(Pattern(attention)).generate_ids(PROMPTS, max_new_tokens=6)
+        assert overridden != language_model(PCD).generate_ids(PROMPTS, max_new_tokens=6)
+
+
+@pytest.mark.parametrize("cache", ["prefix", "dual"])
+@pytest.mark.parametrize("pattern", [BIDIRECTIONAL, pytest.param(SHIFTED, marks=pytest.mark.slow)], ids=str)
+def test_approximate_caches_reuse_what_the_blocks_first_pass_stored(cache, pattern):
+    model, (prompt,) = language_model(pattern), random_ids([9])
+    calls, stored = [], None
+
+    @jax.jit
+    def forward(net, tokens, live, stored):
+        layout = Layout(tokens * 0 + 1, tokens * 0, tokens < 0)
+        x, rotation, used = net.embed(tokens), rope_rotation(np.arange(tokens.shape[1])[None], net.config), []
+        for depth, layer in enumerate(net.separate_layers()):
+            fresh = layer.keys_and_values(layer.normalize(x), rotation)
+            used.append(
+                jax.tree.map(
+                    lambda new, old: jax.numpy.where(live[:, None], new, old),
+                    fresh,
+                    stored[depth] if stored else fresh,
+                )
+            )
+            x = layer.finish(
+                x, attend(layer.queries(layer.normalize(x), rotation), *used[-1], layout, layout)
+            )
+        return net.logits(net.normalize(x))[0], used
+
+    def stale_forward(model, tokens, blocks):
+        nonlocal stored
+        block, step = divmod(len(calls), 3)
+        calls.append(None)
+        offset = np.arange(len(tokens)) - 9 - 6 * block
+        live = (offset >= 0) & ((offset < 6) | (cache == "prefix"))
+        logits, stored = forward(
+            bind(model.config, model.params), tokens[None], live, stored if step else None
+        )
+        return np.array(logits, np.float64)
+
+    (found,) = model.generate_ids(
+        [prompt], max_new_tokens=30, block_size=6, steps=15, cache=cache, stop_at_eos=False
+    )
+    assert found == reference.decode(model, prompt, 30, 6, 3, forward=stale_forward)
+    assert found != reference.decode(model, prompt, 30, 6, 3)
+
+
+def property_cases():
+    """Every planner once in the quick tests, and with every pattern in the slow ones."""
+    for row, planner in enumerate(PLANNERS):
+        for column, kind in enumerate(["bidirectional", "pcd", "join", "block_causal"]):
+            yield pytest.param(
+                planner, kind, 4 * row + column, marks=[] if column == row % 4 else pytest.mark.slow
+            )
+
+
+@pytest.mark.parametrize(("planner", "kind", "seed"), list(property_cases()))
+def test_properties(planner, kind, seed):
+    rng = np.random.default_rng(seed)
+    new_tokens, block_size = int(rng.integers(1, 20)), int(rng.integers(2, 12))
+    steps = -(-new_tokens // block_size) + 1 + int(rng.integers(0, new_tokens + 3))
+    options = {
+        "planner": planner,
+        "max_new_tokens": new_tokens,
+        "block_size": block_size,
+        "steps": steps,
+        "seed": seed,
+    }
+    options |= {
+        "stop_at_eos": False,
+        "join_blocks": kind == "join",
+        "attention": "pcd" if kind == "join" else kind,
+    }
+    options |= {"threshold": {"threshold": 0.05}, "remdm": {"remask_cap": 0.3}}.get(planner, {})
+    prompts = random_ids(rng.integers(0, 40, 3), seed)
+    suffixes = random_ids(rng.integers(0, 9, 3) * (kind in ("bidirectional", "pcd")), seed + 1)
+    model, canvases = language_model(PCD), []
+
+    def observe(identity, tokens, free):
+        canvases.append((np.array(identity), np.array(tokens), np.array(free)))
+
+    found = model.generate_ids(prompts, suffixes=suffixes, observer=observe, **options)
+    assert all(len(tokens) == new_tokens and MASK not in tokens for tokens in found)
+    assert 0 < len(canvases) <= (steps if kind != "block_causal" else 3 * steps)
+    for identity, tokens, free in canvases:
+        for (index, _), row, own in zip(identity, tokens, free, strict=True):
+            assert [token for token in row[~own] if token < 256] == prompts[index] + suffixes[index]
+    # Alone, each keeps its place in the call, and so its randomness.
+    assert model.generate_ids(prompts, suffixes=suffixes, batch_size=1, cache="none", **options) == found
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"guidance": 0.5, "join_blocks": True}, {"temperature": 1.0, "top_p": 0.9, "planner": "p2"}],
+    ids=str,
+)
+def test_sharding_changes_no_token(options):
+    mesh = make_mesh(data=2, fsdp=2, tensor=2)
+    sharded = language_model(PCD, mesh)
+    shardings = jax.tree.map(lambda leaf: leaf.sharding, abstract_params(sharded.config, mesh))
+    sharded = dataclasses.replace(sharded, params=jax.device_put(sharded.params, shardings))
+    options = {"max_new_tokens": 9, "block_size": 4, "stop": "~~", **options}
+    assert sharded.generate_ids(PROMPTS[:3], **options) == language_model(PCD).generate_ids(
+        PROMPTS[:3], **options
+    )
+
+
+def test_mixed_prompts_compile_only_a_few_times():
+    model, before = language_model(PCD, layers=1), loop.advance._cache_size()
+    prompts = random_ids(range(1, 71))
+    model.generate_ids(prompts, max_new_tokens=3, batch_size=8)
+    model.generate_ids(prompts[::-1], max_new_tokens=3, batch_size=8, steps=2, seed=5)
+    assert loop.advance._cache_size() - before == 3
+
+
+def test_joined_blocks_slide_past_the_context():
+    model, (prompt,) = language_model(Pattern("pcd", block_size=4), context_length=16), random_ids([6])
+    (sample,) = model.sample([prompt], max_new_tokens=22, stop_at_eos=False, trace=True)
+    text = prompt + reference.decode(model, prompt, 8, 4, None, join=True)
+    for _ in range(2):
+        text += reference.decode(model, text[-8:], 8, 4, None, join=True)
+    assert sample.tokens == text[6:28]
+    assert [step // 4 for step in sample.trace.step] == [position // 4 for position in range(22)]

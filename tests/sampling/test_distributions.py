@@ -1,0 +1,121 @@
+"""Seeded goodness-of-fit tests."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from scipy.special import entr, softmax
+from scipy.stats import chisquare
+
+from dlmjax import Pattern, make_mesh
+from dlmjax.sampling import Decoding
+from dlmjax.sampling.decode import decode
+from dlmjax.sampling.program import ModelTraits
+from dlmjax.sampling.tokens import TokenDraw, draw_candidates, draw_token, grouped_head
+from tests import oracle
+
+DRAWS = 3000
+
+
+def fit(counts, probabilities):
+    """Returns the p-value, with the cells that expect fewer than five pooled into the largest."""
+    expected = counts.sum() * probabilities / probabilities.sum()
+    cells = np.where(expected < 5, expected.argmax(), np.arange(len(counts)))
+    observed, expected = (np.bincount(cells, array)[np.unique(cells)] for array in (counts, expected))
+    return chisquare(observed, expected).pvalue
+
+
+def oracle_fit(prompt=(), suffix=(), **options):
+    traits = ModelTraits(Pattern("bidirectional"), oracle.VOCAB, oracle.MASK, oracle.EOS, context_length=3)
+    options = Decoding(temperature=1.0, batch_size=DRAWS, **options)
+    samples = decode(oracle.Oracle(), traits, make_mesh(data=1), [prompt] * DRAWS, options, [suffix] * DRAWS)
+    sequences = np.array([[*prompt, *sample.tokens, *suffix] for sample in samples])
+    possible = (oracle.SEQUENCES[:, : len(prompt)] == prompt).all(axis=1)
+    possible &= (oracle.SEQUENCES[:, 3 - len(suffix) :] == suffix).all(axis=1)
+    return fit(np.bincount(sequences @ [9, 3, 1], minlength=27), oracle.JOINT * possible)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"planner": "random"},
+        {"planner": "random", "block_size": 2},
+        {"planner": "left_to_right", "prompt": (1,)},
+        {"planner": "random", "suffix": (2,)},
+        {"planner": "entropy"},
+        # These two are exact only as the steps grow, since two masks may open in the same one.
+        pytest.param({"planner": "ancestral", "steps": 1000}, marks=pytest.mark.slow),
+        pytest.param({"planner": "remdm", "steps": 1000, "remask_cap": 0.001}, marks=pytest.mark.slow),
+    ],
+    ids=str,
+)
+def test_exact_conditionals_reproduce_the_distribution(options):
+    assert oracle_fit(**options) > 0.01
+
+
+def test_the_test_rejects_drawing_all_tokens_at_once():
+    assert oracle_fit(planner="random", steps=1) < 1e-10
+
+
+def draw_many(logits, count, draw):
+    def one(key):
+        return draw_token(key, jnp.asarray(logits, jnp.float32), draw).token
+
+    tokens = jax.jit(lambda keys: jax.lax.map(one, keys, batch_size=10_000))(
+        jax.random.split(jax.random.key(0), count)
+    )
+    return np.bincount(np.asarray(tokens), minlength=logits.size)
+
+
+def test_the_draw_keeps_a_long_thin_tail():
+    # 4,090 tokens of about 5e-7 each, beside a few that hold all but 0.2% of the mass.
+    rng = np.random.default_rng(0)
+    probabilities = rng.uniform(0.5, 1.5, 4096) * 5e-7
+    head = rng.choice(4096, 6, replace=False)
+    probabilities[head] = [0.9, 0.05, 0.02, 0.02, 0.005, 0.003]
+    counts = draw_many(np.log(probabilities).reshape(64, 64), 300_000, TokenDraw(1.0))
+    cells = np.arange(4096) // 64 // 8 * 4 + np.arange(4096) % 64 // 16
+    cells[head] = 32 + np.arange(6)
+    assert fit(np.bincount(cells, counts), np.bincount(cells, probabilities)) > 0.01
+    tail = cells < 32
+    assert counts[tail].sum() == pytest.approx(300_000 * probabilities[tail].sum(), rel=0.12)
+
+
+@pytest.mark.parametrize(
+    ("draw", "kept"),
+    [
+        (TokenDraw(0.5), 16),
+        (TokenDraw(2.0, top_k=5), 5),
+        (TokenDraw(1.0, top_p=0.6), 3),
+        (TokenDraw(2.0, top_k=4, top_p=0.5), 2),
+    ],
+)
+def test_temperature_and_truncation(draw, kept):
+    order = np.random.default_rng(0).permutation(16)
+    logits = np.log(0.7) * order
+    counts = draw_many(logits.reshape(4, 4), 20_000, draw)
+    assert not counts[order >= kept].any()
+    assert fit(counts, softmax(logits / draw.temperature) * (order < kept)) > 0.01
+
+
+@pytest.mark.parametrize(
+    "draw", [TokenDraw(), TokenDraw(0.5), TokenDraw(0.5, top_k=7, tempered_confidence=True)]
+)
+def test_candidates_equal_a_dense_softmax(draw):
+    rng = np.random.default_rng(0)
+    hidden, weights = (
+        rng.normal(size=(5, 40, 8)).astype(np.float32),
+        rng.normal(size=(101, 8)).astype(np.float32),
+    )
+    wanted, keys = rng.random((5, 40)) < 0.7, jax.random.split(jax.random.key(0), 5)
+    found = jax.jit(lambda: draw_candidates(keys, hidden, wanted, grouped_head(weights, (3, 100)), draw))()
+    token, log_prob, margin, entropy = (np.asarray(field)[wanted] for field in found)
+
+    logits = np.where(np.isin(np.arange(101), (3, 100)), -np.inf, hidden[wanted] @ weights.T)
+    if draw.tempered_confidence:
+        logits = np.where(logits >= np.sort(logits)[:, [-7]], logits / 0.5, -np.inf)
+    probs = softmax(logits, axis=1)
+    assert (token == probs.argmax(axis=1)).all() == (draw.temperature == 0)
+    np.testing.assert_allclose(np.exp(log_prob), probs[np.arange(len(token)), token], atol=1e-5)
+    np.testing.assert_allclose(margin, np.sort(probs)[:, -1] - np.sort(probs)[:, -2], atol=1e-5)
+    np.testing.assert_allclose(entropy, entr(probs).sum(axis=1), atol=1e-4)
