@@ -48,8 +48,7 @@ def llama(config: ModelConfig, params: Params | None = None) -> Any:
         }
         for ours, theirs in _LAYER_NAMES.items():
             weights |= {
-                f"model.layers.{depth}.{theirs}": weight.T
-                for depth, weight in enumerate(params["layers"][ours])
+                f"model.layers.{depth}.{theirs}": weight.T for depth, weight in enumerate(params["layers"][ours])
             }
         model.load_state_dict(
             {f"{name}.weight": torch.from_numpy(np.array(weight)) for name, weight in weights.items()}

@@ -22,10 +22,10 @@ def get_config() -> ConfigDict:
     config.optimizer.schedule = "wsd"
     config.optimizer.warmup_steps = 30
 
-    config.train.steps = 600
+    config.train.steps = 500
     config.train.batch_size = 16
-    config.eval.every = 200
+    config.eval.every = 250
     config.eval.rows = 256
     config.eval.samples = 3
-    config.checkpoint.every = 200
+    config.checkpoint.every = 250
     return config

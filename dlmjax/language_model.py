@@ -99,9 +99,7 @@ class LanguageModel:
         except ValueError:
             raise UsageError("token_ids must have the shape [B, L]: give rows of equal length.") from None
         if tokens.ndim != 2 or tokens.dtype.kind not in "iu" or not tokens.size:
-            raise UsageError(
-                f"token_ids must be integers of shape [B, L]; got {tokens.dtype} {tokens.shape}."
-            )
+            raise UsageError(f"token_ids must be integers of shape [B, L]; got {tokens.dtype} {tokens.shape}.")
         if not 0 <= tokens.min() <= tokens.max() < self.config.vocab_size:
             raise UsageError(f"token_ids must be from 0 to {self.config.vocab_size - 1}.")
         lengths = np.reshape(prefix_len, (-1, 1))
@@ -122,9 +120,7 @@ class LanguageModel:
         # The ids end with the last token that lies wholly before the stop string.
         text, tokens = text[: min(found)], sample.tokens
         count = bisect.bisect_right(
-            range(1, len(tokens) + 1),
-            len(text),
-            key=lambda n: len(self.tokenizer.decode_after(prompt, tokens[:n])),
+            range(1, len(tokens) + 1), len(text), key=lambda n: len(self.tokenizer.decode_after(prompt, tokens[:n]))
         )
         trace = sample.trace
         if trace is not None:

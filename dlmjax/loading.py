@@ -40,14 +40,10 @@ def load(
     if weights not in ("raw", "ema"):
         raise UsageError(f"weights must be raw or ema; got {weights!r}.")
     if weights == "ema" and not has_part(workdir, step, "ema"):
-        raise UsageError(
-            f"{workdir} kept no moving average: use raw weights, or train with optimizer.ema_decay."
-        )
+        raise UsageError(f"{workdir} kept no moving average: use raw weights, or train with optimizer.ema_decay.")
     tokenizer = read_tokenizer(workdir)
     if tokenizer.fingerprint != record.tokenizer:
-        raise UsageError(
-            f"{workdir}/tokenizer.json is not the one that the model was trained with. Restore it."
-        )
+        raise UsageError(f"{workdir}/tokenizer.json is not the one that the model was trained with. Restore it.")
     config = dataclasses.replace(record.model, dtype=compute_dtype(dtype or record.config["model"]["dtype"]))
     mesh = make_mesh() if mesh is None else mesh
 

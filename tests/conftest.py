@@ -14,9 +14,7 @@ def _compile_once(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def corpus(tmp_path_factory):
-    return write_jsonl(
-        tmp_path_factory.mktemp("corpus") / "stories.jsonl", [{"text": text} for text in stories(200)]
-    )
+    return write_jsonl(tmp_path_factory.mktemp("corpus") / "stories.jsonl", [{"text": text} for text in stories(200)])
 
 
 @pytest.fixture(scope="session")

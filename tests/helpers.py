@@ -60,21 +60,12 @@ def tiny_flags(corpus, workdir, changes=None):
 
 def stories(count, seed=0):
     rng = np.random.default_rng(seed)
-    words = [
-        ["The cat", "A dog", "My aunt"],
-        ["sees", "likes", "finds"],
-        ["the ball.", "a café.", "some tea."],
-    ]
-    return [
-        " ".join(str(rng.choice(part)) for _ in range(rng.integers(1, 4)) for part in words)
-        for _ in range(count)
-    ]
+    words = [["The cat", "A dog", "My aunt"], ["sees", "likes", "finds"], ["the ball.", "a café.", "some tea."]]
+    return [" ".join(str(rng.choice(part)) for _ in range(rng.integers(1, 4)) for part in words) for _ in range(count)]
 
 
 def write_jsonl(path, records):
-    path.write_text(
-        "".join(json.dumps(record, ensure_ascii=False) + "\n" for record in records), encoding="utf-8"
-    )
+    path.write_text("".join(json.dumps(record, ensure_ascii=False) + "\n" for record in records), encoding="utf-8")
     return path
 
 
@@ -102,9 +93,7 @@ def random_params(config, seed=0):
     rng = np.random.default_rng(seed)
     shapes = jax.eval_shape(lambda: init_params(config, jax.random.key(0)))
     return jax.tree.map_with_path(
-        lambda path, leaf: jnp.asarray(
-            ("norm" in path[-1].key) + 0.35 * rng.normal(size=leaf.shape), jnp.float32
-        ),
+        lambda path, leaf: jnp.asarray(("norm" in path[-1].key) + 0.35 * rng.normal(size=leaf.shape), jnp.float32),
         shapes,
     )
 

@@ -22,16 +22,11 @@ def test_importing_touches_no_device():
 def test_a_workdir_loads_without_its_data_on_any_mesh(tmp_path, trained):
     moved = shutil.copytree(trained, tmp_path / "a new place", ignore=shutil.ignore_patterns("data"))
     small, large = (
-        dlmjax.load(moved, mesh=dlmjax.make_mesh(**sizes))
-        for sizes in ({"data": 1}, {"fsdp": 2, "tensor": 2})
+        dlmjax.load(moved, mesh=dlmjax.make_mesh(**sizes)) for sizes in ({"data": 1}, {"fsdp": 2, "tensor": 2})
     )
     assert large.params["head"].addressable_shards[0].data.shape == (129, 16)
-    np.testing.assert_allclose(
-        small.logits(TOKENS, prefix_len=4), large.logits(TOKENS, prefix_len=4), atol=1e-4
-    )
-    assert small.generate(["The cat", "A"], max_new_tokens=6) == large.generate(
-        ["The cat", "A"], max_new_tokens=6
-    )
+    np.testing.assert_allclose(small.logits(TOKENS, prefix_len=4), large.logits(TOKENS, prefix_len=4), atol=1e-4)
+    assert small.generate(["The cat", "A"], max_new_tokens=6) == large.generate(["The cat", "A"], max_new_tokens=6)
 
 
 def test_steps_and_weights_are_chosen(trained):
@@ -65,19 +60,11 @@ def edit_record(workdir, change):
     [
         (lambda workdir: None, {"step": 7}, "no checkpoint at step 7. It has: 30, 60"),
         (lambda workdir: None, {"dtype": "int8"}, "float32 or bfloat16"),
-        (
-            lambda workdir: shutil.rmtree(workdir / "checkpoints/60/ema"),
-            {"weights": "ema"},
-            "no moving average",
-        ),
+        (lambda workdir: shutil.rmtree(workdir / "checkpoints/60/ema"), {"weights": "ema"}, "no moving average"),
         (lambda workdir: shutil.rmtree(workdir / "checkpoints"), {}, "no checkpoint yet"),
         (lambda workdir: shutil.rmtree(workdir / "checkpoints/60/params"), {}, "Cannot read the checkpoint"),
         (lambda workdir: (workdir / "run.json").unlink(), {}, "has no run.json"),
-        (
-            lambda workdir: edit_record(workdir, lambda record: record.update(format_version=99)),
-            {},
-            "version 99",
-        ),
+        (lambda workdir: edit_record(workdir, lambda record: record.update(format_version=99)), {}, "version 99"),
         (
             lambda workdir: edit_record(workdir, lambda record: record["model"].update(qk_norm=True)),
             {},

@@ -34,8 +34,5 @@ def measure(repeats: int = 300) -> dict[str, Any]:
         with batches(stream, ROWS, first_row=0, count=repeats, threads=1) as data:
             tokens = sum(int((batch.segments > 0).sum()) for batch in data)
         delivering = time.perf_counter() - start
-    figures = {
-        "tokens_per_second": tokens / delivering,
-        "prepare_tokens_per_second": manifest.tokens / preparing,
-    }
+    figures = {"tokens_per_second": tokens / delivering, "prepare_tokens_per_second": manifest.tokens / preparing}
     return figures | workload.machine()

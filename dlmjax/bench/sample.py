@@ -25,9 +25,7 @@ class SamplingWorkload:
         # At their initial size the weights make every mask predict one token, with confidences that tie to
         # within rounding. Larger ones cost the same, and give tokens that are worth comparing with a peer's.
         params = jax.jit(init_params, static_argnums=0)(self.config, jax.random.key(0))
-        self.params = jax.tree.map_with_path(
-            lambda path, weight: weight * (4 if is_matrix(path) else 1), params
-        )
+        self.params = jax.tree.map_with_path(lambda path, weight: weight * (4 if is_matrix(path) else 1), params)
         vocab_size = self.config.vocab_size
         self.prompts = np.random.default_rng(0).integers(0, vocab_size - 2, (ROWS, prompt_length)).tolist()
         self._traits = ModelTraits(
@@ -36,18 +34,14 @@ class SamplingWorkload:
         self._mesh = make_mesh(data=1)
 
     def __call__(self, **decoding: Any) -> list[list[int]]:
-        options = Decoding(
-            max_new_tokens=NEW_TOKENS, block_size=BLOCK_SIZE, steps=STEPS, stop_at_eos=False, **decoding
-        )
+        options = Decoding(max_new_tokens=NEW_TOKENS, block_size=BLOCK_SIZE, steps=STEPS, stop_at_eos=False, **decoding)
         samples = decode(bind(self.config, self.params), self._traits, self._mesh, self.prompts, options)
         return [sample.tokens for sample in samples]
 
     def useful_flops(self) -> float:
         """Every step's full pass over the canvas, with the head on the active block."""
         length = self.config.context_length
-        return (
-            STEPS * ROWS * length * workload.forward_flops_per_token(self.config, length, BLOCK_SIZE / length)
-        )
+        return STEPS * ROWS * length * workload.forward_flops_per_token(self.config, length, BLOCK_SIZE / length)
 
 
 def measure(repeats: int = 3) -> dict[str, Any]:

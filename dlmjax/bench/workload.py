@@ -43,10 +43,7 @@ class Peak:
     """The speed of a float32 matmul. Call it in turn with the work that is measured against it."""
 
     def __init__(self) -> None:
-        self._matrix, self._multiply = (
-            jax.random.normal(jax.random.key(0), (PEAK_SIZE, PEAK_SIZE)),
-            jax.jit(jnp.dot),
-        )
+        self._matrix, self._multiply = (jax.random.normal(jax.random.key(0), (PEAK_SIZE, PEAK_SIZE)), jax.jit(jnp.dot))
         self._seconds: list[float] = []
 
     def __call__(self) -> None:
@@ -59,9 +56,7 @@ class Peak:
         return 2 * PEAK_SIZE**3 / statistics.median(self._seconds)
 
 
-def time_in_turns(
-    tasks: Mapping[str, Callable[[], Any]], repeats: int, warmup: int = 1
-) -> dict[str, list[float]]:
+def time_in_turns(tasks: Mapping[str, Callable[[], Any]], repeats: int, warmup: int = 1) -> dict[str, list[float]]:
     """Times the tasks in rotation, so that a machine's drifting speed weighs on all alike."""
     seconds: dict[str, list[float]] = {name: [] for name in tasks}
     for _ in range(warmup + repeats):

@@ -22,9 +22,7 @@ def add_model_arguments(parser: argparse.ArgumentParser) -> None:
     group.add_argument("--weights", choices=["raw", "ema"], default="raw")
     group.add_argument("--dtype", choices=["float32", "bfloat16"], help="default: as the run's model.dtype")
     group.add_argument("--fsdp", type=positive, default=1, help="devices to split the weights' width over")
-    group.add_argument(
-        "--tensor", type=positive, default=1, help="devices to split heads and vocabulary over"
-    )
+    group.add_argument("--tensor", type=positive, default=1, help="devices to split heads and vocabulary over")
 
 
 def load_model(args: argparse.Namespace) -> "LanguageModel":
@@ -37,13 +35,9 @@ def load_model(args: argparse.Namespace) -> "LanguageModel":
 
 def add_reading_arguments(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("reading raw files")
+    group.add_argument("--format", choices=["text", "jsonl", "parquet"], help="default: by each file's ending")
     group.add_argument(
-        "--format", choices=["text", "jsonl", "parquet"], help="default: by each file's ending"
-    )
-    group.add_argument(
-        "--split-text",
-        choices=["file", "paragraph", "line"],
-        help="what a document is in a text file (default: file)",
+        "--split-text", choices=["file", "paragraph", "line"], help="what a document is in a text file (default: file)"
     )
     for field in ("text", "prompt", "response"):
         group.add_argument(f"--{field}-field", metavar="NAME", help=f"default: {field}")

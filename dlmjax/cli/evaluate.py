@@ -35,15 +35,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--seq-len", type=positive, metavar="N", help="default: as in training")
     parser.add_argument("--pack", action=argparse.BooleanOptionalAction, help="default: as in training")
-    parser.add_argument(
-        "--separate-documents", action=argparse.BooleanOptionalAction, help="default: as in training"
-    )
-    parser.add_argument(
-        "--max-rows", type=positive, metavar="N", help="score a random sample of rows (default: all)"
-    )
-    parser.add_argument(
-        "--draws", type=positive, default=2, metavar="N", help="masks for each row (default: 2)"
-    )
+    parser.add_argument("--separate-documents", action=argparse.BooleanOptionalAction, help="default: as in training")
+    parser.add_argument("--max-rows", type=positive, metavar="N", help="score a random sample of rows (default: all)")
+    parser.add_argument("--draws", type=positive, default=2, metavar="N", help="masks for each row (default: 2)")
     parser.add_argument("--seed", type=int, default=0, help="for the splits and masks")
     parser.add_argument("--batch-size", type=positive, default=16, metavar="N")
     add_reading_arguments(parser)

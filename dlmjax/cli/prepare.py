@@ -7,9 +7,7 @@ from dlmjax.cli.common import READ_OPTIONS, add_json_argument, add_reading_argum
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "inputs", nargs="+", metavar="INPUT", help="files, folders or globs: local, gs:// or hf://"
-    )
+    parser.add_argument("inputs", nargs="+", metavar="INPUT", help="files, folders or globs: local, gs:// or hf://")
     parser.add_argument("--out", required=True, metavar="DIR")
     parser.add_argument(
         "--tokenizer",
@@ -17,9 +15,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="T",
         help="bytes (default), bpe:N, a tokenizer.json, a folder or a hub id",
     )
-    parser.add_argument(
-        "--shard", type=_shard, default=(0, 1), metavar="i/n", help="write only part i, from 0, of n"
-    )
+    parser.add_argument("--shard", type=_shard, default=(0, 1), metavar="i/n", help="write only part i, from 0, of n")
     add_reading_arguments(parser)
     add_json_argument(parser)
 

@@ -11,28 +11,18 @@ from dlmjax.errors import UsageError
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_model_arguments(parser)
-    inputs = parser.add_argument_group(
-        "prompts (with none: standard input if it is piped, or else no prompt)"
-    )
+    inputs = parser.add_argument_group("prompts (with none: standard input if it is piped, or else no prompt)")
     inputs.add_argument("--prompt", nargs="+", action="extend", default=[], metavar="TEXT")
     inputs.add_argument(
-        "--prompts",
-        metavar="FILE",
-        help='one a line, or JSON Lines with "prompt" and "suffix"; - is standard input',
+        "--prompts", metavar="FILE", help='one a line, or JSON Lines with "prompt" and "suffix"; - is standard input'
     )
     inputs.add_argument(
-        "--suffix",
-        nargs="+",
-        action="extend",
-        metavar="TEXT",
-        help="fill the gap before this; one for each prompt",
+        "--suffix", nargs="+", action="extend", metavar="TEXT", help="fill the gap before this; one for each prompt"
     )
     inputs.add_argument("--samples", type=positive, default=1, metavar="N", help="for each prompt")
 
     # A flag that is left out stays out of `args`, so that the library's default applies.
-    flag = parser.add_argument_group(
-        "decoding (see docs/decoding.md)", argument_default=argparse.SUPPRESS
-    ).add_argument
+    flag = parser.add_argument_group("decoding (see docs/decoding.md)", argument_default=argparse.SUPPRESS).add_argument
     flag(
         "--planner",
         help="confidence (default), ancestral, random, left_to_right, margin, entropy, threshold, p2 or remdm",
@@ -47,11 +37,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     flag("--seed", type=int)
     flag("--cache", help="auto (default), exact, none, or the approximate prefix or dual")
     flag("--attention", help="override the model's pattern: bidirectional, pcd, block_causal or causal")
-    flag(
-        "--join-blocks",
-        action=argparse.BooleanOptionalAction,
-        help="a finished block joins PCD's causal prefix",
-    )
+    flag("--join-blocks", action=argparse.BooleanOptionalAction, help="a finished block joins PCD's causal prefix")
     flag("--suppress-eos", action="store_true", help="never draw EOS")
     flag("--stop-at-eos", action=argparse.BooleanOptionalAction, help="default: yes")
     flag("--stop", action="append", metavar="TEXT", help="end a sample before this text")
@@ -66,14 +52,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="judge candidates after temperature and truncation",
     )
     flag("--batch-size", type=int, metavar="N", help="prompts decoded at once (default: 16)")
-    flag(
-        "--trace",
-        action="store_true",
-        help="add each token's step, confidence, entropy and remasks to --json",
-    )
-    parser.add_argument(
-        "--watch", action="store_true", help="show the text being denoised, on standard error"
-    )
+    flag("--trace", action="store_true", help="add each token's step, confidence, entropy and remasks to --json")
+    parser.add_argument("--watch", action="store_true", help="show the text being denoised, on standard error")
     add_json_argument(parser)
 
 
@@ -91,9 +71,7 @@ def run(args: argparse.Namespace) -> None:
     from dlmjax.display.watch import Watcher
     from dlmjax.sampling import Decoding
 
-    decoding = {
-        field.name: getattr(args, field.name) for field in dataclasses.fields(Decoding) if field.name in args
-    }
+    decoding = {field.name: getattr(args, field.name) for field in dataclasses.fields(Decoding) if field.name in args}
     watcher = Watcher(model.tokenizer, prompts, suffixes, Terminal().console) if args.watch else None
     with watcher or contextlib.nullcontext():
         samples = model.sample(prompts, suffixes=suffixes, observer=watcher, **decoding)
@@ -107,7 +85,6 @@ def run(args: argparse.Namespace) -> None:
         print_json({"model": args.model, "settings": decoding, "samples": records})
         return
     text = "\n\n---\n\n".join(
-        prompt + sample.text + suffix
-        for prompt, suffix, sample in zip(prompts, suffixes, samples, strict=True)
+        prompt + sample.text + suffix for prompt, suffix, sample in zip(prompts, suffixes, samples, strict=True)
     )
     print(printable(text) if sys.stdout.isatty() else text)

@@ -29,15 +29,12 @@ def run(args: argparse.Namespace) -> None:
     outcome = run_training(config, workdir, None, Terminal())
     samples = outcome.validation.samples if outcome.validation else []
     for number, sample in enumerate(samples, 1):
-        print(
-            f"\n--- Sample {number}; the prompt ends at » ---\n{printable(sample['prompt'])}»{printable(sample['text'])}"
-        )
+        print(f"\n--- Sample {number}; the prompt ends at » ---")
+        print(printable(f"{sample['prompt']}»{sample['text']}"))
 
     # The command as it was called, as its folder may not be on the PATH.
     program = sys.argv[0] if Path(sys.argv[0]).name == "dlmjax" else "dlmjax"
-    prompt = next(
-        (sample["prompt"] for sample in samples if sample["prompt"].isprintable()), "Once upon a time"
-    )
+    prompt = next((sample["prompt"] for sample in samples if sample["prompt"].isprintable()), "Once upon a time")
     print("\nNext, try:")
     for command in (
         ["sample", workdir, f"--prompt={prompt}", "--temperature=0.8", "--watch"],

@@ -33,13 +33,9 @@ def load_config(name: PathLike | None = None) -> ConfigDict:
 
 def presets() -> dict[str, Path]:
     # A wheel carries the repository's configs/ inside this package.
-    here = Path(__file__).parent
-    folder = (
-        here.parents[1] / "configs" if (here.parents[1] / "pyproject.toml").exists() else here / "presets"
-    )
-    return {
-        file.relative_to(folder).with_suffix("").as_posix(): file for file in sorted(folder.rglob("*.py"))
-    }
+    packaged = Path(__file__).parent / "presets"
+    folder = packaged if packaged.is_dir() else Path(__file__).parents[2] / "configs"
+    return {file.relative_to(folder).with_suffix("").as_posix(): file for file in sorted(folder.rglob("*.py"))}
 
 
 def _find(name: str) -> Path:
@@ -63,9 +59,7 @@ def _read(file: Path) -> Mapping[str, Any]:
     except UsageError:
         raise
     except Exception as error:
-        lines = [
-            frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == str(file)
-        ]
+        lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == str(file)]
         line = lines[-1] if lines else getattr(error, "lineno", 1)
         raise UsageError(f"{file}, line {line}: {type(error).__name__}: {error}") from error
     if not isinstance(config, ConfigDict | Mapping):

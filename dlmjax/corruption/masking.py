@@ -14,7 +14,7 @@ def draw_times(key: PRNGKeyArray, rows: int, t_range: tuple[float, float] = T_RA
     That lowers the loss's variance, and gives each device about as many masks as the others.
     """
     low, high = t_range
-    spread = (van_der_corput(rows).astype(np.float32) + jax.random.uniform(key)) % 1.0
+    spread = (jnp.asarray(van_der_corput(rows)) + jax.random.uniform(key)) % 1.0
     return (low + (high - low) * spread)[:, None]
 
 

@@ -25,9 +25,7 @@ def raw_corpora(sources: Sequence[Source]) -> list[RawCorpus]:
     return [source for source in sources if isinstance(source, RawCorpus)]
 
 
-def open_store(
-    source: Source, tokenizer: Tokenizer, cache: UPath, report: Callable[[str], None]
-) -> TokenStore:
+def open_store(source: Source, tokenizer: Tokenizer, cache: UPath, report: Callable[[str], None]) -> TokenStore:
     """Returns the source's tokens. Raw files are prepared under `cache`, once for each state of them."""
     if isinstance(source, TokenStore):
         if source.manifests[0].tokenizer != tokenizer.fingerprint:

@@ -53,9 +53,7 @@ def find_files(inputs: Sequence[str], report: Callable[[str], None] = lambda lin
             files = _files_in(path, report)
         elif any(character in given for character in "*?["):
             matches = path.fs.glob(path.path, detail=True)
-            files = [
-                path.with_segments(name) for name, info in matches.items() if info["type"] != "directory"
-            ]
+            files = [path.with_segments(name) for name, info in matches.items() if info["type"] != "directory"]
             if not files:
                 raise UsageError(f"No file matches {given}. Check the pattern.")
         else:

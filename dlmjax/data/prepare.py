@@ -23,15 +23,13 @@ _GROUP_PIECES = 4096
 
 class _Encoded(NamedTuple):
     tokens: np.ndarray
-    index: np.ndarray
+    documents: np.ndarray
     pairs: bool
 
 
 def stamp_of(corpus: RawCorpus, tokenizer: Tokenizer) -> str:
     """Changes whenever preparing again might give other tokens."""
-    return digest(
-        [FORMAT_VERSION, corpus.stamps(), dataclasses.asdict(corpus.options), tokenizer.fingerprint]
-    )
+    return digest([FORMAT_VERSION, corpus.stamps(), dataclasses.asdict(corpus.options), tokenizer.fingerprint])
 
 
 def prepare(
@@ -66,20 +64,18 @@ def prepare(
     with _removed_on_failure(folder, token_file, index_file):
         with token_file.open("wb") as token_sink, index_file.open("wb") as index_sink:
             for encoded in _encode(corpus, corpus.pieces(shard, shards), tokenizer):
-                token_bytes, index_bytes = encoded.tokens.astype(dtype).tobytes(), encoded.index.tobytes()
+                token_bytes, index_bytes = encoded.tokens.astype(dtype).tobytes(), encoded.documents.tobytes()
                 token_sink.write(token_bytes)
                 index_sink.write(index_bytes)
                 token_hash.update(token_bytes)
                 index_hash.update(index_bytes)
-                documents, tokens = documents + len(encoded.index), tokens + len(encoded.tokens)
+                documents, tokens = documents + len(encoded.documents), tokens + len(encoded.tokens)
                 pairs = encoded.pairs
                 progress(documents, tokens)
         if not (folder / "tokenizer_config.json").exists():
             tokenizer.save(folder)
         sha256 = digest([token_hash.hexdigest(), index_hash.hexdigest()])
-        manifest = dataclasses.replace(
-            manifest, documents=documents, tokens=tokens, pairs=pairs, sha256=sha256
-        )
+        manifest = dataclasses.replace(manifest, documents=documents, tokens=tokens, pairs=pairs, sha256=sha256)
         write_json(shard_file(folder, shard, shards, "json"), dataclasses.asdict(manifest))
     return manifest
 
@@ -95,9 +91,7 @@ def _find_finished(folder: UPath, wanted: Manifest) -> Manifest | None:
         if found.tokenizer != wanted.tokenizer:
             raise UsageError(f"{folder} holds a store that was made with another tokenizer. {mend}")
         if found.shards != wanted.shards:
-            raise UsageError(
-                f"{folder} holds a store of {found.shards} shard(s), not {wanted.shards}. {mend}"
-            )
+            raise UsageError(f"{folder} holds a store of {found.shards} shard(s), not {wanted.shards}. {mend}")
         if found.inputs != wanted.inputs or (found.shard == wanted.shard and found.stamp != wanted.stamp):
             raise UsageError(f"{folder} holds a store of other inputs, or they have changed since. {mend}")
         if found.shard == wanted.shard:
@@ -134,11 +128,7 @@ def _encode(corpus: RawCorpus, pieces: Iterable[Piece], tokenizer: Tokenizer) ->
             )
         pairs = True in kinds
         texts = tokenizer.encode_batch([piece.text for piece in group])
-        prompts = (
-            tokenizer.encode_batch([piece.prompt or "" for piece in group])
-            if pairs
-            else [eos[:0]] * len(group)
-        )
+        prompts = tokenizer.encode_batch([piece.prompt or "" for piece in group]) if pairs else [eos[:0]] * len(group)
         parts, index = [], []
         for piece, prompt, text in zip(group, prompts, texts, strict=True):
             parts += [prompt, text]

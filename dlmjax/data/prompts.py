@@ -12,9 +12,7 @@ from dlmjax.errors import UsageError
 from dlmjax.paths import as_path
 
 
-def read_prompts(
-    texts: Sequence[str], suffixes: Sequence[str] | None, file: str | None
-) -> list[tuple[str, str]]:
+def read_prompts(texts: Sequence[str], suffixes: Sequence[str] | None, file: str | None) -> list[tuple[str, str]]:
     """Returns (prompt, suffix) pairs. With no prompt from anywhere, one empty prompt."""
     pairs = [(check_text(text, "--prompt"), "") for text in texts]
     if file == "-" or (file is None and not texts and _is_piped()):
@@ -31,9 +29,7 @@ def read_prompts(
         raise UsageError(
             f"Give one suffix for each of the {len(pairs)} prompt(s), by --suffix or in the file but not both."
         )
-    return [
-        (prompt, check_text(suffix, "--suffix")) for (prompt, _), suffix in zip(pairs, suffixes, strict=True)
-    ]
+    return [(prompt, check_text(suffix, "--suffix")) for (prompt, _), suffix in zip(pairs, suffixes, strict=True)]
 
 
 def _read_file(file: str) -> list[tuple[str, str]]:
@@ -54,9 +50,7 @@ def _read_file(file: str) -> list[tuple[str, str]]:
 
 def _text_lines(lines: Iterable[str], name: str) -> list[tuple[str, str]]:
     return [
-        (check_text(line, name, number).removesuffix("\n"), "")
-        for number, line in enumerate(lines, 1)
-        if line.strip()
+        (check_text(line, name, number).removesuffix("\n"), "") for number, line in enumerate(lines, 1) if line.strip()
     ]
 
 

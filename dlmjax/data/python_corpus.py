@@ -1,5 +1,6 @@
 """The documentation and source text that ships with Python, as a corpus that needs no download."""
 
+import contextlib
 import platform
 import sysconfig
 import tokenize
@@ -20,12 +21,11 @@ def identity() -> str:
 
 def read_python_corpus() -> Iterator[Piece]:
     """Yields the language reference's topics, then standard-library modules, a document each."""
-    try:
+    with contextlib.suppress(ImportError):  # Some distributions package the reference apart.
         from pydoc_data.topics import topics
-    except ImportError:  # Some distributions package the reference apart.
-        topics = {}
-    for _, topic in sorted(topics.items()):
-        yield from cut_document([topic])
+
+        for _, topic in sorted(topics.items()):
+            yield from cut_document([topic])
     library = Path(sysconfig.get_path("stdlib"))
     for folder in (library, *(library / package for package in _PACKAGES)):
         for module in sorted(folder.glob("[a-z]*.py")):

@@ -127,9 +127,7 @@ def string_field(record: Mapping[str, Any], field: str, place: str) -> str:
         found = "null" if value is None else f"of type {type(value).__name__}"
         raise UsageError(f"{place}: the field {field!r} is {found}, not text. Mend or remove the record.")
     if not value.isascii() and _NOT_TEXT.search(value):
-        raise UsageError(
-            f"{place}: the field {field!r} holds half a surrogate pair. Mend or remove the record."
-        )
+        raise UsageError(f"{place}: the field {field!r} holds half a surrogate pair. Mend or remove the record.")
     return value
 
 

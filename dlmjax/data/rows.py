@@ -88,9 +88,7 @@ class DocumentRows:
         tokens[: len(read)] = read
         columns = np.arange(length)
         is_fill = (columns >= len(read)) & self._options.eos_fill
-        return Row(
-            tokens, ((columns < len(read)) | is_fill).astype(np.int32), columns < prompt_length, is_fill
-        )
+        return Row(tokens, ((columns < len(read)) | is_fill).astype(np.int32), columns < prompt_length, is_fill)
 
 
 class JoinedRows:

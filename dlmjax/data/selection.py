@@ -42,9 +42,7 @@ class Selection:
         index = self.store.index(0, self.store.documents)
         ends, prompt_lengths = [], []
         for (start, stop), offset in zip(self.spans, self._starts, strict=False):
-            inside = index[
-                np.searchsorted(index["end"], start, "right") : np.searchsorted(index["end"], stop) + 1
-            ]
+            inside = index[np.searchsorted(index["end"], start, "right") : np.searchsorted(index["end"], stop) + 1]
             ends.append(np.minimum(inside["end"], stop) - start + offset)
             prompt_lengths.append(inside["prompt_length"])
         bounds = np.concatenate([[0], *ends])

@@ -32,8 +32,7 @@ class RawCorpus:
     def sizes(self) -> list[tuple[str, int]]:
         """Describes each file in a way that is the same on every machine that has a copy."""
         return [
-            (python_corpus.identity(), 0) if part is None else (part.name, part.stat().st_size)
-            for part in self.parts
+            (python_corpus.identity(), 0) if part is None else (part.name, part.stat().st_size) for part in self.parts
         ]
 
     def pieces(self, shard: int = 0, shards: int = 1) -> Iterator[Piece]:

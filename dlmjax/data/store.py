@@ -63,9 +63,7 @@ def read_manifests(folder: UPath) -> list[Manifest]:
         try:
             manifests.append(Manifest(**fields))
         except TypeError as error:
-            raise UsageError(
-                f"{file} is damaged ({error}). Delete it and prepare that shard again."
-            ) from None
+            raise UsageError(f"{file} is damaged ({error}). Delete it and prepare that shard again.") from None
     return manifests
 
 
@@ -86,9 +84,7 @@ class TokenStore:
     def tokenizer(self) -> Tokenizer:
         tokenizer = read_tokenizer(self.folder)
         if tokenizer.fingerprint != self.manifests[0].tokenizer:
-            raise UsageError(
-                f"{self.folder}/tokenizer.json is not the one that made this store. Prepare it again."
-            )
+            raise UsageError(f"{self.folder}/tokenizer.json is not the one that made this store. Prepare it again.")
         return tokenizer
 
     def read(self, start: int, stop: int) -> np.ndarray:
@@ -134,10 +130,7 @@ class TokenStore:
             raise UsageError(f"{self.folder} mixes running text with pairs. Prepare each kind on its own.")
         for manifest in self.manifests:
             token_bytes = manifest.tokens * np.dtype(manifest.dtype).itemsize
-            for suffix, size in (
-                ("tokens", token_bytes),
-                ("index", manifest.documents * INDEX_DTYPE.itemsize),
-            ):
+            for suffix, size in (("tokens", token_bytes), ("index", manifest.documents * INDEX_DTYPE.itemsize)):
                 file = shard_file(self.folder, manifest.shard, shards, suffix)
                 if not file.is_file() or file.stat().st_size != size:
                     raise UsageError(f"{file} should hold {size:,} bytes. Copy or prepare it again.")
@@ -149,7 +142,7 @@ def overlaps(starts: np.ndarray, start: int, stop: int) -> Sequence[tuple[int, i
     >>> overlaps(np.array([0, 4, 4, 9]), 2, 6)
     [(0, 2, 4), (2, 0, 2)]
     """
-    first, last = np.searchsorted(starts, start, "right") - 1, np.searchsorted(starts, stop, "left")
+    first, last = int(np.searchsorted(starts, start, "right")) - 1, int(np.searchsorted(starts, stop, "left"))
     cuts = [
         (part, int(max(start, starts[part]) - starts[part]), int(min(stop, starts[part + 1]) - starts[part]))
         for part in range(first, min(last, len(starts) - 1))

@@ -2,6 +2,7 @@
 
 import functools
 import hashlib
+import itertools
 import json
 import re
 from collections.abc import Sequence
@@ -29,9 +30,8 @@ class Tokenizer:
         backend.encode_special_tokens = True
         self._backend = backend
         self.eos_token, self.mask_token = eos_token, mask_token
-        self.eos_id: int = backend.token_to_id(eos_token)
-        self.mask_id: int = backend.token_to_id(mask_token)
-        self.vocab_size: int = max(backend.get_vocab().values()) + 1
+        vocab: dict[str, int] = backend.get_vocab()
+        self.eos_id, self.mask_id, self.vocab_size = vocab[eos_token], vocab[mask_token], max(vocab.values()) + 1
 
     def encode(self, text: str) -> list[int]:
         return self.encode_batch([text])[0].tolist()
@@ -58,12 +58,7 @@ class Tokenizer:
     @functools.cached_property
     def fingerprint(self) -> str:
         """Identifies the tokenizer by what it does, which a new library version's file layout keeps."""
-        behaviour = [
-            sorted(self._backend.get_vocab().items()),
-            self.eos_id,
-            self.mask_id,
-            self.encode(_PROBE),
-        ]
+        behaviour = [sorted(self._backend.get_vocab().items()), self.eos_id, self.mask_id, self.encode(_PROBE)]
         return hashlib.sha256(json.dumps(behaviour).encode()).hexdigest()[:32]
 
     @functools.cached_property
@@ -86,9 +81,7 @@ class Tokenizer:
         """Writes the two files that `transformers.AutoTokenizer` reads."""
         write_whole(folder / "tokenizer.json", self._backend.to_str())
         settings = {"eos_token": self.eos_token, "mask_token": self.mask_token}
-        write_json(
-            folder / "tokenizer_config.json", {"tokenizer_class": "PreTrainedTokenizerFast", **settings}
-        )
+        write_json(folder / "tokenizer_config.json", {"tokenizer_class": "PreTrainedTokenizerFast", **settings})
 
     @functools.cached_property
     def _is_bytes(self) -> bool:
@@ -102,7 +95,7 @@ class Tokenizer:
         """Cuts the text inside each special token's spelling, for models that have it as a plain word."""
         spellings = "|".join(re.escape(token) for token in (self.eos_token, self.mask_token))
         cuts = [0, *(match.start() + 1 for match in re.finditer(spellings, text)), len(text)]
-        parts = [text[start:stop] for start, stop in zip(cuts, cuts[1:], strict=False)]  # noqa: RUF007
+        parts = [text[start:stop] for start, stop in itertools.pairwise(cuts)]
         encodings = self._backend.encode_batch_fast(parts, add_special_tokens=False)
         ids = [token for encoding in encodings for token in encoding.ids]
         if self.eos_id in ids or self.mask_id in ids:

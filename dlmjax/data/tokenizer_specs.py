@@ -28,9 +28,7 @@ def make_tokenizer(spec: str, corpora: Sequence[RawCorpus] = ()) -> Tokenizer:
     if is_trained(spec):
         size = spec.removeprefix("bpe:")
         if not size.isdecimal() or int(size) < 258:
-            raise UsageError(
-                f"Tokenizer {spec}: write bpe:N, with N at least 258 (the bytes, EOS and the mask)."
-            )
+            raise UsageError(f"Tokenizer {spec}: write bpe:N, with N at least 258 (the bytes, EOS and the mask).")
         samples = (corpus.sample(BPE_SAMPLE_CHARACTERS // len(corpora)) for corpus in corpora)
         return train_bpe(itertools.chain.from_iterable(samples), int(size))
     path = as_path(spec)
@@ -62,9 +60,7 @@ def train_bpe(texts: Iterable[str], size: int) -> Tokenizer:
     """Trains byte-level BPE with `size` ids, EOS and the mask among them, or fewer if the text runs out."""
     backend = _byte_level(tokenizers.models.BPE())
     alphabet = tokenizers.pre_tokenizers.ByteLevel.alphabet()
-    trainer = tokenizers.trainers.BpeTrainer(
-        vocab_size=size - 2, initial_alphabet=alphabet, show_progress=False
-    )
+    trainer = tokenizers.trainers.BpeTrainer(vocab_size=size - 2, initial_alphabet=alphabet, show_progress=False)
     backend.train_from_iterator(texts, trainer)
     return Tokenizer(backend)
 

@@ -28,9 +28,7 @@ class Watcher:
 
     def __call__(self, identity: np.ndarray, tokens: np.ndarray, free: np.ndarray) -> None:
         identity, tokens, free = map(np.array, (identity, tokens, free))
-        previous = (
-            self._previous if self._previous is not None and self._previous.shape == tokens.shape else None
-        )
+        previous = self._previous if self._previous is not None and self._previous.shape == tokens.shape else None
         fresh = np.ones_like(free) if previous is None else tokens != previous
         self._previous = tokens
         rows = [row for row in np.argsort(identity[:, 0], kind="stable") if free[row].any()]

@@ -96,9 +96,7 @@ def continuation_bound(
     # Nothing predicts an autoregressive model's first token, so drawn splits give it to every model.
     prefixes = PrefixSampler(minimum=1)
     if prefix_ratio is not None:
-        prefixes = PrefixSampler(
-            "ratio", prefix_ratio, use_prompt=False, minimum=int(exact or prefix_ratio > 0)
-        )
+        prefixes = PrefixSampler("ratio", prefix_ratio, use_prompt=False, minimum=int(exact or prefix_ratio > 0))
     count = min(len(rows), max_rows or len(rows))
     asked = _ask(rows, count, prefixes, draws, seed, exact)
 
@@ -200,9 +198,7 @@ class _Tally:
             rows=len(losses),
             tokens=int(counts[:, 0].sum()),
             by_t={} if exact else _means(self._by_t, lambda i: f"{i / _T_BINS:.1f}-{(i + 1) / _T_BINS:.1f}"),
-            by_position=_means(
-                self._by_position, lambda i: f"{i * width}-{min((i + 1) * width, self._length) - 1}"
-            ),
+            by_position=_means(self._by_position, lambda i: f"{i * width}-{min((i + 1) * width, self._length) - 1}"),
         )
 
 

@@ -41,7 +41,5 @@ def attend(
     scores += jnp.tile(bias, (1, heads // groups, 1))[:, None]
     # Dividing after the product, on [Q, E], spares passes over [Q, K] in both directions.
     odds = jnp.exp(scores - jax.lax.stop_gradient(scores).max(axis=-1, keepdims=True))
-    mixed = jnp.einsum(
-        "bgqk,bgke->bgqe", odds.astype(values.dtype), values, preferred_element_type=jnp.float32
-    )
+    mixed = jnp.einsum("bgqk,bgke->bgqe", odds.astype(values.dtype), values, preferred_element_type=jnp.float32)
     return (mixed / odds.sum(axis=-1, keepdims=True)).astype(values.dtype).reshape(queries.shape)

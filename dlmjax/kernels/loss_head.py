@@ -66,11 +66,7 @@ def log_probs(
 
 
 def dense_log_probs(
-    hidden: Float[Array, "B L D"],
-    head: Float[Array, "V D"],
-    targets: Int[Array, "B L"],
-    *,
-    mask_id: int | None = None,
+    hidden: Float[Array, "B L D"], head: Float[Array, "V D"], targets: Int[Array, "B L"], *, mask_id: int | None = None
 ) -> Float[Array, "B L"]:
     """The plain reference, which forms every logit."""
     logits = jnp.einsum("bld,vd->blv", hidden, head, preferred_element_type=jnp.float32)
@@ -113,9 +109,7 @@ def _token_nll_forward(settings: _Settings, *arrays: Array) -> tuple[Array, tupl
     return _token_nll(settings, *arrays), arrays
 
 
-def _token_nll_backward(
-    settings: _Settings, arrays: tuple[Array, ...], cotangent: Array
-) -> tuple[Array | None, ...]:
+def _token_nll_backward(settings: _Settings, arrays: tuple[Array, ...], cotangent: Array) -> tuple[Array | None, ...]:
     hidden, head, targets, where = arrays
     sweep = _sweep(settings, hidden, head, targets, jnp.where(where, cotangent, 0.0), with_grads=True)
     return sweep.hidden_grad, sweep.head_grad, None, None
@@ -202,9 +196,7 @@ def _sweep_shard(
         head_grad = jnp.einsum(
             "cv,cd->vd", error, (scales * states).astype(head.dtype), preferred_element_type=jnp.float32
         )
-        return _Sweep(
-            nll, sweep.hidden_grad.at[slots].set(state_grad, mode="drop"), sweep.head_grad + head_grad
-        )
+        return _Sweep(nll, sweep.hidden_grad.at[slots].set(state_grad, mode="drop"), sweep.head_grad + head_grad)
 
     sweep = _Sweep(jnp.zeros(size), None, None)
     if with_grads:

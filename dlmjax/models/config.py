@@ -37,9 +37,7 @@ class ModelConfig:
 
     def __post_init__(self) -> None:
         if self.heads % self.kv_heads:
-            raise UsageError(
-                f"model.heads={self.heads} must be a multiple of model.kv_heads={self.kv_heads}."
-            )
+            raise UsageError(f"model.heads={self.heads} must be a multiple of model.kv_heads={self.kv_heads}.")
         if self.head_dim % 2 or not self.head_dim:
             raise UsageError(
                 f"RoPE needs heads of even size, and model.head_dim is {self.head_dim}. "

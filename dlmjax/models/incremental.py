@@ -25,9 +25,7 @@ class Span(NamedTuple):
     size: int
 
     def of(self, tree: Any, axis: int = 1) -> Any:
-        return jax.tree.map(
-            lambda array: jax.lax.dynamic_slice_in_dim(array, self.start, self.size, axis), tree
-        )
+        return jax.tree.map(lambda array: jax.lax.dynamic_slice_in_dim(array, self.start, self.size, axis), tree)
 
 
 class IncrementalTransformer:
@@ -36,8 +34,7 @@ class IncrementalTransformer:
     def __init__(self, model: "Transformer") -> None:
         self._model, self._config = model, model.config
         self._layers = jax.tree.map(
-            lambda weight: weight.astype(model.config.dtype) if weight.ndim > 1 else weight,
-            model.separate_layers(),
+            lambda weight: weight.astype(model.config.dtype) if weight.ndim > 1 else weight, model.separate_layers()
         )
         self.head_weights = model.head_weights.astype(model.config.dtype)
 
@@ -71,8 +68,7 @@ class IncrementalTransformer:
             keys, values = layer.keys_and_values(normed, rotation)
             if cache is not None:
                 keys, values = (
-                    _store(old, new, window, keep_before)
-                    for old, new in zip(cache[depth], (keys, values), strict=True)
+                    _store(old, new, window, keep_before) for old, new in zip(cache[depth], (keys, values), strict=True)
                 )
                 stored.append((keys, values))
             if depth == len(self._layers) - 1:

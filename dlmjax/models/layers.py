@@ -99,9 +99,7 @@ class Layer(nnx.Module):
         merged = attended.swapaxes(1, 2).reshape(*x.shape[:2], -1)
         x = constrain(x + project(merged, self.output), "rows")
         normed = rms_norm(x, self.mlp_norm, self.config.norm_eps)
-        gate, up = (
-            constrain(project(normed, weight), "rows", None, "mlp") for weight in (self.gate, self.up)
-        )
+        gate, up = (constrain(project(normed, weight), "rows", None, "mlp") for weight in (self.gate, self.up))
         return constrain(x + _swiglu_down(gate, up, self.down), "rows")
 
     def _heads(self, normed: Array, weight: nnx.Param, scale: nnx.Param | None = None) -> Array:

@@ -26,9 +26,7 @@ class Transformer(nnx.Module):
         keys = jax.random.split(rngs.params(), config.layers)
         self.layers = jax.vmap(lambda key: Layer(config, nnx.Rngs(key)))(keys)
         self.final_norm = norm_scale(config.width)
-        self.head = (
-            None if config.tie_embeddings else matrix(rngs, vocab=config.vocab_size, width=config.width)
-        )
+        self.head = None if config.tie_embeddings else matrix(rngs, vocab=config.vocab_size, width=config.width)
 
     def __call__(
         self, tokens: Int[Array, "B L"], positions: Int[Array, "B L"], layout: Layout
@@ -78,9 +76,7 @@ class Transformer(nnx.Module):
         self, hidden: Float[Array, "B L D"], targets: Int[Array, "B L"], weights: Float[Array, "B L"]
     ) -> tuple[Float[Array, ""], Float[Array, "B L"]]:
         """Returns Σ weights · CE, and each position's CE without a gradient. Weight 0 costs nothing."""
-        return loss_head.cross_entropy(
-            hidden, self.head_weights, targets, weights, mask_id=self.config.mask_id
-        )
+        return loss_head.cross_entropy(hidden, self.head_weights, targets, weights, mask_id=self.config.mask_id)
 
     def log_probs(
         self, hidden: Float[Array, "B L D"], targets: Int[Array, "B L"], where: Bool[Array, "B L"]

@@ -11,11 +11,7 @@ from dlmjax.errors import UsageError
 
 
 def make_mesh(
-    data: int = -1,
-    fsdp: int = 1,
-    tensor: int = 1,
-    expert: int = 1,
-    devices: Sequence[jax.Device] | None = None,
+    data: int = -1, fsdp: int = 1, tensor: int = 1, expert: int = 1, devices: Sequence[jax.Device] | None = None
 ) -> Mesh:
     """Builds a mesh. One size may be -1, which takes the remaining devices.
 

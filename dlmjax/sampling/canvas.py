@@ -59,11 +59,7 @@ class Canvas(NamedTuple):
 
 def prompt_tail(prompt_length: int, program: Program) -> int:
     """Returns how many of the prompt's tokens share the first block."""
-    return (
-        prompt_length % program.block_size
-        if program.attention == "block_causal" and program.block_size
-        else 0
-    )
+    return prompt_length % program.block_size if program.attention == "block_causal" and program.block_size else 0
 
 
 def block_slots(prompt_length: int, new_tokens: int, program: Program) -> list[int]:
@@ -115,11 +111,7 @@ def paint(requests: Sequence[Request], rows: int, geometry: Geometry, program: P
         prompt = slice(first_free - len(request.prompt), first_free)
         slots = slice(first_free, first_free + request.slots)
         suffix = slice(geometry.region.stop, geometry.region.stop + len(request.suffix))
-        for columns, content in (
-            (prompt, request.prompt),
-            (slots, program.mask_id),
-            (suffix, request.suffix),
-        ):
+        for columns, content in ((prompt, request.prompt), (slots, program.mask_id), (suffix, request.suffix)):
             tokens[row, columns], valid[row, columns] = content, True
         free[row, slots] = True
         steps[row, : len(request.steps)] = request.steps

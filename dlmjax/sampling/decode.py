@@ -57,9 +57,7 @@ def decode(
             for first in range(0, len(requests), rows):
                 batch = requests[first : first + rows]
                 geometry = fit_geometry(batch, block_size, blocks, program)
-                _decode_batch(
-                    model, mesh, jobs, batch, rows, geometry, program, options.seed, should_stop, observer
-                )
+                _decode_batch(model, mesh, jobs, batch, rows, geometry, program, options.seed, should_stop, observer)
     return [job.sample() for job in jobs]
 
 
@@ -83,24 +81,13 @@ def _decode_batch(
     for block in range(0, geometry.blocks, stride):
         until = np.int32(min(block + stride, geometry.blocks))
         state = loop.advance(
-            model,
-            canvas,
-            state,
-            np.uint32(seed),
-            until,
-            geometry=geometry,
-            program=program,
-            observer=observer,
+            model, canvas, state, np.uint32(seed), until, geometry=geometry, program=program, observer=observer
         )
         tokens, done = np.array(state.tokens), np.array(state.done)
         if should_stop:
-            decoded = free & (
-                np.arange(geometry.length) < geometry.region_start + until * geometry.block_size
-            )
+            decoded = free & (np.arange(geometry.length) < geometry.region_start + until * geometry.block_size)
             for row, request in enumerate(requests):
-                stopped[row] = should_stop(
-                    request.index, jobs[request.index].so_far(tokens[row, decoded[row]])
-                )
+                stopped[row] = should_stop(request.index, jobs[request.index].so_far(tokens[row, decoded[row]]))
             state = state._replace(done=jax.device_put(done | stopped, state.done.sharding))
         if (done | stopped).all():
             break
@@ -110,10 +97,5 @@ def _decode_batch(
     for row, request in enumerate(requests):
         own = operator.itemgetter((row, free[row]))
         jobs[request.index].record(
-            request,
-            own(tokens),
-            jax.tree.map(own, history),
-            int(steps[row]),
-            int(cache_passes[row]),
-            stopped[row],
+            request, own(tokens), jax.tree.map(own, history), int(steps[row]), int(cache_passes[row]), stopped[row]
         )

@@ -61,19 +61,11 @@ class Job:
         return _before([*self.tokens, *fresh.tolist()], self._program.mask_id)[: self.new_tokens]
 
     def record(
-        self,
-        request: Request,
-        fresh: np.ndarray,
-        history: History | None,
-        steps: int,
-        cache_passes: int,
-        stopped: bool,
+        self, request: Request, fresh: np.ndarray, history: History | None, steps: int, cache_passes: int, stopped: bool
     ) -> None:
         """Takes in the free slots of a finished round."""
         if history is not None:
-            self._history.append(
-                history._replace(step=history.step + self._steps_taken * (history.step >= 0))
-            )
+            self._history.append(history._replace(step=history.step + self._steps_taken * (history.step >= 0)))
         self.tokens = self.so_far(fresh)
         self._window = [*self._window, *fresh.tolist()]
         del self._slots[: len(request.steps)], self._steps[: len(request.steps)]
@@ -87,12 +79,8 @@ class Job:
         tokens = _before(self.tokens, self._program.eos_id) if self._program.stop_at_eos else self.tokens
         trace = None
         if self._history:
-            fields = (
-                np.concatenate(rounds)[: len(tokens)].tolist() for rounds in zip(*self._history, strict=True)
-            )
-            trace = Trace(
-                *fields, steps=self._steps_taken, forward_passes=self._steps_taken + self._cache_passes
-            )  # type: ignore[misc]
+            fields = (np.concatenate(rounds)[: len(tokens)].tolist() for rounds in zip(*self._history, strict=True))
+            trace = Trace(*fields, steps=self._steps_taken, forward_passes=self._steps_taken + self._cache_passes)  # type: ignore[misc]
         return Sample(tokens, "eos" if len(tokens) < len(self.tokens) else "length", trace=trace)
 
     def _fit(self, asked: int | None) -> int:
@@ -101,17 +89,9 @@ class Job:
         if given > context or (given == context and not self._program.join_blocks):
             raise UsageError(f"{what}, which leaves no room in the model's context of {context}. Shorten it.")
         if asked is None:
-            return (
-                _DEFAULT_NEW_TOKENS
-                if self._program.join_blocks
-                else min(_DEFAULT_NEW_TOKENS, context - given)
-            )
+            return _DEFAULT_NEW_TOKENS if self._program.join_blocks else min(_DEFAULT_NEW_TOKENS, context - given)
         if given + asked > context and not self._program.join_blocks:
-            slide = (
-                " Or set join_blocks, which slides the context along."
-                if self._program.attention == "pcd"
-                else ""
-            )
+            slide = " Or set join_blocks, which slides the context along." if self._program.attention == "pcd" else ""
             raise UsageError(
                 f"{what}, and {asked} new ones would pass the model's context of {context}. "
                 f"Lower max_new_tokens to {context - given}, or shorten the prompt.{slide}"
@@ -121,9 +101,7 @@ class Job:
     def _checked_ids(self, ids: Sequence[int], kind: str) -> list[int]:
         array, size = np.asarray(ids), self._model.vocab_size
         if array.ndim != 1 or (array.size and array.dtype.kind not in "iu"):
-            raise UsageError(
-                f"Each {kind} must be a list of token ids; {kind} {self.index + 1} is {ids!r:.60}."
-            )
+            raise UsageError(f"Each {kind} must be a list of token ids; {kind} {self.index + 1} is {ids!r:.60}.")
         if array.size and not 0 <= array.min() <= array.max() < size:
             raise UsageError(f"The ids of {kind} {self.index + 1} must be from 0 to {size - 1}.")
         return array.tolist()

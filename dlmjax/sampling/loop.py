@@ -80,9 +80,7 @@ def advance(
     denoiser = model.incremental()
     passes = Passes(denoiser, canvas, geometry, program)
     head = grouped_head(denoiser.head_weights, program.draw.banned)
-    row_keys = jax.vmap(lambda ids: functools.reduce(jax.random.fold_in, ids, jax.random.key(seed)))(
-        canvas.identity
-    )
+    row_keys = jax.vmap(lambda ids: functools.reduce(jax.random.fold_in, ids, jax.random.key(seed)))(canvas.identity)
 
     def decode_block(state: State) -> State:
         block = Span(geometry.region_start + state.block * geometry.block_size, geometry.block_size)
@@ -96,42 +94,28 @@ def advance(
             state, number = carry
             active = active_rows(state, number)
             keys = _fold(_fold(row_keys, state.block), number)
-            hidden, cache = passes.predict(
-                state.tokens, state.cache, jnp.asarray(block.start), opening=number == 1
-            )
+            hidden, cache = passes.predict(state.tokens, state.cache, jnp.asarray(block.start), opening=number == 1)
             before = block.of(state.tokens)
-            after, candidates = _commit(
-                keys, hidden, head, before, free & active[:, None], number, steps, program
-            )
+            after, candidates = _commit(keys, hidden, head, before, free & active[:, None], number, steps, program)
             tokens = _put(state.tokens, after, block)
-            history = state.history and _record(
-                state.history, block, before, after, candidates, state.steps, program
-            )
+            history = state.history and _record(state.history, block, before, after, candidates, state.steps, program)
             if program.hook is not None:
-                tokens = _intervene(
-                    keys, tokens, state, canvas, geometry, block, active, number == steps, program
-                )
+                tokens = _intervene(keys, tokens, state, canvas, geometry, block, active, number == steps, program)
             if observer is not None:
                 jax.debug.callback(observer, canvas.identity, tokens, canvas.free)
             done = state.done
             if not program.planner.remasks and program.hook is None:
                 done |= _has_ended(tokens, canvas.free, program)
-            state = state._replace(
-                tokens=tokens, cache=cache, done=done, steps=state.steps + active, history=history
-            )
+            state = state._replace(tokens=tokens, cache=cache, done=done, steps=state.steps + active, history=history)
             return state, number + 1
 
         state = state._replace(
             cache=passes.open_block(state.tokens, state.cache, jnp.asarray(block.start)),
             cache_passes=state.cache_passes + (~state.done & (state.block > 0) & passes.fills_blocks),
         )
-        state, _ = jax.lax.while_loop(
-            lambda carry: active_rows(*carry).any(), take_step, (state, jnp.int32(1))
-        )
+        state, _ = jax.lax.while_loop(lambda carry: active_rows(*carry).any(), take_step, (state, jnp.int32(1)))
         finished = jnp.arange(geometry.length) < block.start + block.size
-        done = _has_ended(state.tokens, canvas.free & finished, program) | ~(canvas.free & ~finished).any(
-            axis=1
-        )
+        done = _has_ended(state.tokens, canvas.free & finished, program) | ~(canvas.free & ~finished).any(axis=1)
         return state._replace(block=state.block + 1, done=state.done | done)
 
     return _by_rows(
@@ -190,22 +174,14 @@ def _intervene(
     def hook(key: PRNGKeyArray, *fields: Any) -> Array:
         return program.hook(key, Progress(*fields, program.mask_id))  # type: ignore[misc, call-arg]
 
-    edited = jax.vmap(hook)(
-        _fold(keys, _HOOK_STAGE), now, before.tokens[:, region], free, editable, before.steps
-    )
+    edited = jax.vmap(hook)(_fold(keys, _HOOK_STAGE), now, before.tokens[:, region], free, editable, before.steps)
     closing = last_step[:, None] & (columns < block.start + block.size)
     too_late = (closing & (edited == program.mask_id)).any(axis=1, keepdims=True)
     return tokens.at[:, region].set(jnp.where(editable & ~too_late, edited, now).astype(tokens.dtype))
 
 
 def _record(
-    history: History,
-    block: Span,
-    before: Array,
-    after: Array,
-    drawn: Candidates,
-    step: Array,
-    program: Program,
+    history: History, block: Span, before: Array, after: Array, drawn: Candidates, step: Array, program: Program
 ) -> History:
     old: History = block.of(history)
     committed = (before == program.mask_id) & (after != program.mask_id)

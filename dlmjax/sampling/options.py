@@ -16,17 +16,7 @@ from dlmjax.sampling.results import Progress
 
 Hook = Callable[[PRNGKeyArray, Progress], Array]
 
-PLANNERS = (
-    "ancestral",
-    "random",
-    "left_to_right",
-    "confidence",
-    "margin",
-    "entropy",
-    "threshold",
-    "p2",
-    "remdm",
-)
+PLANNERS = ("ancestral", "random", "left_to_right", "confidence", "margin", "entropy", "threshold", "p2", "remdm")
 CACHES = ("auto", "exact", "none", "prefix", "dual")
 SCHEDULES = {"linear": linear(), "cosine": cosine(), "polynomial": polynomial()}
 
@@ -99,9 +89,7 @@ class Decoding:
             raise UsageError("A stop string cannot be empty.")
         for name, owner in _OWN_OPTIONS.items():
             if getattr(self, name) is not None and self._planner != owner:
-                raise UsageError(
-                    f"{name} belongs to the {owner} planner. Set planner={owner}, or leave it out."
-                )
+                raise UsageError(f"{name} belongs to the {owner} planner. Set planner={owner}, or leave it out.")
 
     @property
     def stop_strings(self) -> tuple[str, ...]:

@@ -13,7 +13,6 @@ from dlmjax.sampling.canvas import Canvas, Geometry
 from dlmjax.sampling.program import Program
 from dlmjax.types import Layout
 
-
 # Shapes are static, so the `prefix` cache's shrinking window is compiled at this many widths.
 _PREFIX_WIDTHS = 4
 
@@ -46,9 +45,7 @@ class Passes:
         self._positions = jnp.maximum(jnp.cumsum(canvas.valid, axis=1) - 1, 0)
         self._whole = Span(0, geometry.length)
         self.fills_prompt = program.cache == "exact" and geometry.region_start > 0
-        self.fills_blocks = (
-            program.cache == "exact" and not program.sees_later_blocks and program.attention != "causal"
-        )
+        self.fills_blocks = program.cache == "exact" and not program.sees_later_blocks and program.attention != "causal"
 
     def first_cache(self) -> Any:
         """Returns the cache that decoding starts with, which holds the prompt if it is exact."""
@@ -88,23 +85,14 @@ class Passes:
         windows, choice = [block], jnp.int32(0)
         if program.cache == "prefix":
             stride = -(-geometry.blocks // _PREFIX_WIDTHS) * geometry.block_size
-            windows = [
-                tail_from(column) for column in range(geometry.region.start, geometry.region.stop, stride)
-            ]
+            windows = [tail_from(column) for column in range(geometry.region.start, geometry.region.stop, stride)]
             choice = (start - geometry.region_start) // stride
         later = [functools.partial(run, window=window, keep_before=start) for window in windows]
         full = functools.partial(run, window=self._whole)
         return jax.lax.switch(jnp.where(opening, 0, 1 + choice), [full, *later], cache)
 
     def _predict(
-        self,
-        tokens: Array,
-        cache: Any,
-        *,
-        start: Array,
-        window: Span,
-        outputs: Span,
-        keep_before: Array | None = None,
+        self, tokens: Array, cache: Any, *, start: Array, window: Span, outputs: Span, keep_before: Array | None = None
     ) -> tuple[Array, Any]:
         hidden, cache = self._denoiser(
             *self._inputs(tokens, start), window=window, outputs=outputs, cache=cache, keep_before=keep_before
@@ -112,9 +100,7 @@ class Passes:
         if self._program.guidance:
             # The head is linear, so u + (1 + g)(c - u) can be taken before it, and it runs once.
             conditional, unconditional = hidden[0::2].astype(jnp.float32), hidden[1::2].astype(jnp.float32)
-            hidden = (conditional + self._program.guidance * (conditional - unconditional)).astype(
-                hidden.dtype
-            )
+            hidden = (conditional + self._program.guidance * (conditional - unconditional)).astype(hidden.dtype)
         if outputs.size > self._geometry.block_size:
             hidden = previous_outputs(hidden, outputs.of(self._positions))[:, 1:]
         return hidden, cache
@@ -130,8 +116,8 @@ class Passes:
             return tokens, self._positions, layout
         # Each row is followed by its copy with the context masked, so both stay on one device.
         blind = jnp.where(self._canvas.free, tokens, self._program.mask_id)
-        doubled = jax.tree.map(lambda array: jnp.repeat(array, 2, axis=0), (self._positions, layout))
-        return jnp.stack([tokens, blind], axis=1).reshape(-1, tokens.shape[1]), *doubled
+        positions, layout = jax.tree.map(lambda array: jnp.repeat(array, 2, axis=0), (self._positions, layout))
+        return jnp.stack([tokens, blind], axis=1).reshape(-1, tokens.shape[1]), positions, layout
 
     def _blocks(self, start: Array | int) -> Array:
         """Numbers the layout's blocks by column, which orders them just as positions would."""

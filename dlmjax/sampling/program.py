@@ -73,9 +73,7 @@ def make_program(model: ModelTraits, options: Decoding) -> Program:
         block_size = block_size or trained.block_size or _DEFAULT_BLOCK_SIZE
     pattern = Pattern(attention, trained.shift, block_size)
     if join_blocks and block_size and block_size >= model.context_length:
-        raise UsageError(
-            f"join_blocks needs a block_size below the context of {model.context_length} tokens."
-        )
+        raise UsageError(f"join_blocks needs a block_size below the context of {model.context_length} tokens.")
 
     banned = (model.mask_id, *model.unused_ids, *([model.eos_id] if options.suppress_eos else []))
     return Program(
@@ -87,9 +85,7 @@ def make_program(model: ModelTraits, options: Decoding) -> Program:
         planner=planner,
         quota=options.quota,
         schedule=SCHEDULES[options.schedule] if isinstance(options.schedule, str) else options.schedule,
-        draw=TokenDraw(
-            options.temperature, options.top_k, options.top_p, options.tempered_confidence, banned
-        ),
+        draw=TokenDraw(options.temperature, options.top_k, options.top_p, options.tempered_confidence, banned),
         guidance=options.guidance,
         mask_id=model.mask_id,
         eos_id=model.eos_id,

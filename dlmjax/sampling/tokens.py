@@ -70,9 +70,7 @@ def draw_candidates(
         # A slot's key is its own, so its draw does not depend on the batch or the chunk.
         slot_keys = jax.vmap(jax.vmap(jax.random.fold_in, (None, 0)))(keys, slots).ravel()
         fresh = jax.vmap(lambda key, logits: draw_token(key, logits, draw))(slot_keys, logits)
-        return jax.tree.map(
-            lambda old, new: old.at[row_index, slots].set(new.reshape(slots.shape)), found, fresh
-        )
+        return jax.tree.map(lambda old, new: old.at[row_index, slots].set(new.reshape(slots.shape)), found, fresh)
 
     empty = Candidates(jnp.zeros(wanted.shape, jnp.int32), *jnp.zeros((3, *wanted.shape)))
     return jax.lax.fori_loop(0, -(-wanted.sum(axis=1).max() // chunk), visit, empty)
@@ -99,9 +97,7 @@ def draw_token(key: PRNGKeyArray, logits: Float[Array, "G K"], draw: TokenDraw) 
 
     # XLA drops whichever of these the planner and the trace do not read.
     best_group = jnp.argmax(groups.peak)
-    first, second = jax.lax.top_k(
-        jnp.concatenate([groups.peak.at[best_group].set(-jnp.inf), judged[best_group]]), 2
-    )[0]
+    first, second = jax.lax.top_k(jnp.concatenate([groups.peak.at[best_group].set(-jnp.inf), judged[best_group]]), 2)[0]
     log_probs = judged - groups.log_total
     return Candidates(
         token=(group * logits.shape[1] + member).astype(jnp.int32),

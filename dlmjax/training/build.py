@@ -48,7 +48,7 @@ def build_model_config(settings: Settings, tokenizer: Tokenizer) -> ModelConfig:
         raise UsageError(
             f"model.vocab_size={model.vocab_size} is below the tokenizer's {tokenizer.vocab_size}. Leave it unset."
         )
-    derived = {
+    derived: dict[str, Any] = {
         "vocab_size": model.vocab_size or tokenizer.vocab_size,
         "mask_id": tokenizer.mask_id,
         "context_length": model.context_length or settings.data.seq_len,
@@ -89,9 +89,7 @@ def build_objective(settings: ObjectiveSettings) -> objectives.Objective:
             )
         return settings.custom
     if settings.shift and settings.name != "masked":
-        raise UsageError(
-            f"Only the masked objective can be shifted, not {settings.name}. Unset objective.shift."
-        )
+        raise UsageError(f"Only the masked objective can be shifted, not {settings.name}. Unset objective.shift.")
     if settings.name == "ar":
         return objectives.ar(score_prompt=settings.score_prompt)
     schedules = {

@@ -45,15 +45,11 @@ def find_sources(data: DataSettings, report: Report) -> tuple[list[Source], list
             f"data.weights has {len(data.weights)} entries and data.train has {len(data.train)}. Give one for each."
         )
     options = options_of(ReadOptions, data)
-    train, valid = (
-        [find_source(path, options, report) for path in paths] for paths in (data.train, data.valid)
-    )
+    train, valid = ([find_source(path, options, report) for path in paths] for paths in (data.train, data.valid))
     return train, valid
 
 
-def choose_tokenizer(
-    spec: str | None, sources: Sequence[Source], given: Tokenizer | None, report: Report
-) -> Tokenizer:
+def choose_tokenizer(spec: str | None, sources: Sequence[Source], given: Tokenizer | None, report: Report) -> Tokenizer:
     """A tokenizer `given` by an earlier model, or else a prepared store's, wins over training a new one."""
     if spec and not is_trained(spec):
         return make_tokenizer(spec)
@@ -82,14 +78,10 @@ def open_corpora(
         selections.append(kept)
         held_out += [held] if held else []
     train_rows = _rows_of(selections, data, tokenizer, "training", report)
-    return Corpora(
-        selections, train_rows, JoinedRows(_rows_of(held_out, data, tokenizer, "validation", report))
-    )
+    return Corpora(selections, train_rows, JoinedRows(_rows_of(held_out, data, tokenizer, "validation", report)))
 
 
-def open_validation(
-    data: DataSettings, tokenizer: Tokenizer, cache: UPath, report: Report
-) -> tuple[Rows, str]:
+def open_validation(data: DataSettings, tokenizer: Tokenizer, cache: UPath, report: Report) -> tuple[Rows, str]:
     """Returns the validation rows alone, and a hash of their tokens."""
     sources = [find_source(path, options_of(ReadOptions, data), report) for path in data.valid or data.train]
     stores = [open_store(source, tokenizer, cache, report) for source in sources]
@@ -100,9 +92,7 @@ def open_validation(
 def _rows_of(
     selections: Sequence[Selection], data: DataSettings, tokenizer: Tokenizer, purpose: str, report: Report
 ) -> Sequence[Rows]:
-    sources = [
-        make_rows(selection, options_of(RowOptions, data), tokenizer.eos_id) for selection in selections
-    ]
+    sources = [make_rows(selection, options_of(RowOptions, data), tokenizer.eos_id) for selection in selections]
     if dropped := sum(rows.dropped for rows in sources):
         report(f"Leaving out {dropped:,} {purpose} pair(s) longer than data.seq_len={data.seq_len}.")
     return sources

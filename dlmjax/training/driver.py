@@ -5,7 +5,7 @@ import dataclasses
 import signal
 import threading
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, TypeAlias
 
 import jax
 from ml_collections import ConfigDict
@@ -29,7 +29,7 @@ from dlmjax.workdir.checkpoints import CheckpointWriter
 from dlmjax.workdir.metrics import MetricsWriter
 from dlmjax.workdir.record import write_record
 
-Config = ConfigDict | Mapping[str, Any] | PathLike
+Config: TypeAlias = ConfigDict | Mapping[str, Any] | PathLike
 
 
 @dataclasses.dataclass(frozen=True)
@@ -55,9 +55,7 @@ def train(
     return run_training(config, workdir, objective, Terminal(quiet)).model
 
 
-def run_training(
-    config: Config, workdir: PathLike, objective: Objective | None, terminal: Terminal
-) -> Outcome:
+def run_training(config: Config, workdir: PathLike, objective: Objective | None, terminal: Terminal) -> Outcome:
     settings = parse_settings(config if isinstance(config, ConfigDict | Mapping) else load_config(config))
     if (custom := settings.objective.custom if objective is None else objective) is not None:
         own = settings.objective.model_copy(update={"name": "custom", "custom": custom})
@@ -74,9 +72,7 @@ def run_training(
         write_record(run.workdir, run.record, run.tokenizer)
         state, validation = _take_steps(run, state, terminal)
     if validation is not None:
-        terminal.say(
-            f"Finished with a {validation.summary()}; the corpus's unigram entropy is {baseline:.3f}."
-        )
+        terminal.say(f"Finished with a {validation.summary()}; the corpus's unigram entropy is {baseline:.3f}.")
     return Outcome(run.model(state.params), validation)
 
 
@@ -88,11 +84,7 @@ def _take_steps(run: Run, state: TrainState, terminal: Terminal) -> tuple[TrainS
         CheckpointWriter(run.workdir, settings.checkpoint.keep) as checkpoints,
         MetricsWriter(run.workdir, first, settings.log.tensorboard) as writer,
         batches(
-            run.stream,
-            settings.train.batch_size,
-            run.record.row_at(first),
-            last - first,
-            settings.data.threads,
+            run.stream, settings.train.batch_size, run.record.row_at(first), last - first, settings.data.threads
         ) as data,
         terminal.progress() as show,
     ):

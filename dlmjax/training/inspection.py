@@ -19,9 +19,7 @@ def check_protocol(trainer: Trainer, batch: Batch) -> None:
     state = trainer.abstract_state
     view = jax.eval_shape(trainer.corrupt, batch, 0, state.objective)
     if not isinstance(view, View):
-        raise UsageError(
-            f"The objective's corrupt must return a dlmjax.View; it returned {type(view).__name__}."
-        )
+        raise UsageError(f"The objective's corrupt must return a dlmjax.View; it returned {type(view).__name__}.")
     for path, leaf in jax.tree.leaves_with_path(view):
         if leaf.shape[:1] != view.inputs.shape[:1]:
             raise UsageError(

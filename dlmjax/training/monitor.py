@@ -69,9 +69,7 @@ class Monitor:
 
     def _track(self, metrics: dict[str, float]) -> None:
         now = time.perf_counter()
-        fresh = (
-            {} if self.skipped_in_a_row else {name: metrics[name] for name in _SHOWN_TERMS if name in metrics}
-        )
+        fresh = {} if self.skipped_in_a_row else {name: metrics[name] for name in _SHOWN_TERMS if name in metrics}
         if self._last_time is not None:  # The first step's time is its compilation's.
             self._tokens += int(metrics["tokens"])
             self._seconds += now - self._last_time

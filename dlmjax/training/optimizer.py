@@ -42,9 +42,7 @@ def make_schedule(settings: OptimizerSettings, steps: int) -> optax.Schedule:
         after_warmup = optax.cosine_decay_schedule(peak, max(1, end - warmup), settings.final_ratio)
     elif settings.schedule == "wsd":
         decay = max(1, min(round(settings.decay_share * end), end - warmup))
-        after_warmup = optax.linear_schedule(
-            peak, peak * settings.final_ratio, decay, max(0, end - warmup - decay)
-        )
+        after_warmup = optax.linear_schedule(peak, peak * settings.final_ratio, decay, max(0, end - warmup - decay))
     # The first step already moves: a rate of 0 would waste it.
     return optax.join_schedules([lambda step: peak * (step + 1) / max(1, warmup), after_warmup], [warmup])
 

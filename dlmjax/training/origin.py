@@ -35,9 +35,7 @@ class Origin:
         if self.kind == "init":
             return
         changes = resume.differences(architecture(self.record.model), wanted)
-        changes += resume.differences(
-            {"optimizer.name": self._settings.optimizer.name}, resume.fixed_keys(settings)
-        )
+        changes += resume.differences({"optimizer.name": self._settings.optimizer.name}, resume.fixed_keys(settings))
         resume.refuse_changes(self.workdir, "another model or optimizer", changes, forking=True)
         if settings.train.steps < self.step + (self.kind == "fork"):
             raise UsageError(
@@ -47,9 +45,7 @@ class Origin:
 
     def describe(self, settings: Settings) -> list[str]:
         if self.kind == "init":
-            return [
-                f"Starting from the weights, architecture and tokenizer of {self.workdir} at step {self.step}."
-            ]
+            return [f"Starting from the weights, architecture and tokenizer of {self.workdir} at step {self.step}."]
         start = (
             f"Resuming at step {self.step}."
             if self.kind == "resume"
@@ -99,9 +95,6 @@ def find_origin(settings: Settings, workdir: UPath, stored: RunRecord | None) ->
     if source := settings.fork_from or settings.init_from:
         path = as_path(source)
         return Origin(
-            "fork" if settings.fork_from else "init",
-            path,
-            read_record(path),
-            choose_step(path, settings.from_step),
+            "fork" if settings.fork_from else "init", path, read_record(path), choose_step(path, settings.from_step)
         )
     return None

@@ -54,12 +54,8 @@ def describe_schedule_change(stored: Settings, now: Settings, step: int) -> str 
     same_keys = all(getattr(stored.optimizer, key) == getattr(now.optimizer, key) for key in _SCHEDULE_KEYS)
     if same_keys and stored.train.steps == now.train.steps:
         return None
-    old_end, new_end = (
-        settings.optimizer.schedule_steps or settings.train.steps for settings in (stored, now)
-    )
-    before, after = (
-        float(make_schedule(settings.optimizer, settings.train.steps)(step)) for settings in (stored, now)
-    )
+    old_end, new_end = (settings.optimizer.schedule_steps or settings.train.steps for settings in (stored, now))
+    before, after = (float(make_schedule(settings.optimizer, settings.train.steps)(step)) for settings in (stored, now))
     length = f"The run now ends at step {now.train.steps}, not {stored.train.steps}. " * (
         stored.train.steps != now.train.steps
     )

@@ -44,9 +44,7 @@ class Run:
         return 0 if self.origin is None or self.origin.kind == "init" else self.origin.step
 
     def model(self, params: Params) -> LanguageModel:
-        return LanguageModel(
-            self.record.model, params, self.tokenizer, self.record.pattern, self.trainer.mesh
-        )
+        return LanguageModel(self.record.model, params, self.tokenizer, self.record.pattern, self.trainer.mesh)
 
 
 def set_up(settings: Settings, workdir: UPath, report: Report) -> Run:
@@ -83,9 +81,7 @@ def set_up(settings: Settings, workdir: UPath, report: Report) -> Run:
         corpora = open_corpora(settings.data, train_sources, valid_sources, tokenizer, cache, report)
         if stored and corpora.fingerprint != stored.data:
             paths = ", ".join(stored.config["data"]["train"])
-            change = (
-                f"data.train: the tokens to train on are not those of {paths} as it was, less any held out"
-            )
+            change = f"data.train: the tokens to train on are not those of {paths} as it was, less any held out"
             resume.refuse_changes(workdir, "other data", [change])
 
     stream = row_stream(corpora.train, settings.data.weights, prefixes, settings.seed)
@@ -117,22 +113,14 @@ def set_up(settings: Settings, workdir: UPath, report: Report) -> Run:
     return Run(settings, workdir, record, origin, tokenizer, corpora, stream, trainer)
 
 
-def _check_resumable(
-    workdir: UPath, stored: RunRecord, settings: Settings, wanted: dict[str, object]
-) -> None:
+def _check_resumable(workdir: UPath, stored: RunRecord, settings: Settings, wanted: dict[str, object]) -> None:
     before = parse_settings(stored.config)
     specs = before.data.tokenizer, settings.data.tokenizer
     trained_anew = specs[0] != specs[1] and is_trained(specs[1] or "")
     if stored.tokenizer != wanted["data.tokenizer"] or trained_anew:
-        resume.refuse_changes(
-            workdir, "another tokenizer", [f"data.tokenizer: {specs[0]} there, {specs[1]} here"]
-        )
-    resume.refuse_changes(
-        workdir, "another model", resume.differences(build.architecture(stored.model), wanted)
-    )
-    resume.refuse_changes(
-        workdir, "other settings", resume.differences(*map(resume.fixed_keys, (before, settings)))
-    )
+        resume.refuse_changes(workdir, "another tokenizer", [f"data.tokenizer: {specs[0]} there, {specs[1]} here"])
+    resume.refuse_changes(workdir, "another model", resume.differences(build.architecture(stored.model), wanted))
+    resume.refuse_changes(workdir, "other settings", resume.differences(*map(resume.fixed_keys, (before, settings))))
 
 
 @contextlib.contextmanager

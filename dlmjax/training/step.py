@@ -85,9 +85,7 @@ class Trainer:
             optimizer=self.optimizer.init(params),
             ema=jax.tree.map(jnp.copy, params) if self.ema_decay else None,
             # An explicit type keeps a Python number from being weakly typed, which would compile twice.
-            objective=jax.tree.map(
-                lambda leaf: jnp.array(leaf, jnp.result_type(leaf)), self.objective.init()
-            ),
+            objective=jax.tree.map(lambda leaf: jnp.array(leaf, jnp.result_type(leaf)), self.objective.init()),
         )
 
     def _step(self, state: TrainState, batch: Batch) -> tuple[TrainState, Terms]:
@@ -97,18 +95,12 @@ class Trainer:
 
         def apply(state: TrainState) -> TrainState:
             # Optax's clipping would compute the norm a second time.
-            clipped = (
-                optax.tree.scale(jnp.minimum(1.0, self.clip_norm / grad_norm), grads)
-                if self.clip_norm
-                else grads
-            )
+            clipped = optax.tree.scale(jnp.minimum(1.0, self.clip_norm / grad_norm), grads) if self.clip_norm else grads
             updates, optimizer = self.optimizer.update(clipped, state.optimizer, state.params)
             params, ema = optax.tree.add_scale(state.params, learning_rate, updates), state.ema
             if ema is not None:
                 # The decay ramps up, so that the average soon forgets the random initial weights.
-                ema = optax.incremental_update(
-                    params, ema, 1 - jnp.minimum(self.ema_decay, (1 + step) / (10 + step))
-                )
+                ema = optax.incremental_update(params, ema, 1 - jnp.minimum(self.ema_decay, (1 + step) / (10 + step)))
             objective = self.objective.update(state.objective, terms)
             return optax.tree.cast_like(TrainState(state.counters, params, optimizer, ema, objective), state)
 
@@ -116,9 +108,7 @@ class Trainer:
         # Choosing array by array instead would make XLA keep a copy of the optimizer's old state.
         state = jax.lax.cond(finite, apply, lambda state: state, state)
         counters = Counters(step + 1, skipped + ~finite, jnp.where(finite, 0, skipped_in_a_row + 1))
-        return state._replace(counters=counters), {
-            name: term for name, term in terms.items() if term.ndim == 0
-        } | {
+        return state._replace(counters=counters), {name: term for name, term in terms.items() if term.ndim == 0} | {
             "grad_norm": grad_norm,
             "learning_rate": jnp.asarray(learning_rate),
             "tokens": jnp.count_nonzero(batch.segments),
@@ -144,16 +134,12 @@ class Trainer:
 
         views = jax.tree.map(self._cut_into_microbatches, view)
         shapes = jax.eval_shape(gradient, params, jax.tree.map(lambda leaf: leaf[0], views))
-        return jax.lax.scan(add, jax.tree.map(lambda leaf: jnp.zeros(leaf.shape, leaf.dtype), shapes), views)[
-            0
-        ]
+        return jax.lax.scan(add, jax.tree.map(lambda leaf: jnp.zeros(leaf.shape, leaf.dtype), shapes), views)[0]
 
     def _cut_into_microbatches(self, leaf: Array) -> Array:
         """Each device cuts up its own rows, so none moves."""
         by_device = leaf.reshape(shard_count("rows", self.mesh), self.microbatches, -1, *leaf.shape[1:])
-        return constrain(
-            by_device.swapaxes(0, 1).reshape(self.microbatches, -1, *leaf.shape[1:]), None, "rows"
-        )
+        return constrain(by_device.swapaxes(0, 1).reshape(self.microbatches, -1, *leaf.shape[1:]), None, "rows")
 
     def _key(self, stream: int) -> PRNGKeyArray:
         return jax.random.fold_in(jax.random.key(self.seed), stream)

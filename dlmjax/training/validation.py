@@ -25,17 +25,13 @@ class Validator:
     def __init__(self, run: Run) -> None:
         self._run, self._settings = run, run.settings.eval
         context = run.record.model.context_length
-        self._prompts = [
-            run.tokenizer.encode(prompt) for prompt in self._settings.prompts
-        ] or self._data_prompts()
+        self._prompts = [run.tokenizer.encode(prompt) for prompt in self._settings.prompts] or self._data_prompts()
         if not self._settings.samples:
             self._prompts = []
         elif self._settings.prompts:
             # A preset's prompts must not stop a run whose rows were made shorter.
             self._prompts = [prompt[: context // 2] for prompt in self._prompts]
-        self._new_tokens = min(
-            self._settings.sample_tokens, context - max(map(len, self._prompts), default=0)
-        )
+        self._new_tokens = min(self._settings.sample_tokens, context - max(map(len, self._prompts), default=0))
 
     def __call__(self, state: TrainState, step: int, writer: MetricsWriter) -> Validation:
         bound = self._bound(state.params)

@@ -23,9 +23,7 @@ class CheckpointWriter:
 
     def save(self, step: int, parts: Mapping[str, Any]) -> None:
         """Returns once the arrays are copied to the host, so they can then be donated."""
-        tables = {
-            name: ocp.args.StandardSave(table) for name, part in parts.items() if (table := _table(part))
-        }
+        tables = {name: ocp.args.StandardSave(table) for name, part in parts.items() if (table := _table(part))}
         self._manager.save(step, args=ocp.args.Composite(**tables), force=True)
 
     def __enter__(self) -> Self:
@@ -68,9 +66,7 @@ def restore_part(workdir: UPath, step: int, name: str, like: Any) -> Any:
             shapes = [{key: tuple(array.shape) for key, array in table.items()} for table in (stored, wanted)]
             if odd := sorted({key for key, _ in shapes[0].items() ^ shapes[1].items()}):
                 found, needed = (table.get(odd[0], "absent") for table in shapes)
-                raise UsageError(
-                    f"{folder} does not fit this run: {odd[0]} is {found} there and {needed} here."
-                )
+                raise UsageError(f"{folder} does not fit this run: {odd[0]} is {found} there and {needed} here.")
             table = checkpointer.restore(str(folder), wanted)
     except UsageError:
         raise

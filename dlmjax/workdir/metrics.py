@@ -31,9 +31,7 @@ class MetricsWriter:
 
             # The suffix keeps apart the files of two starts in the same second.
             self._board = self._exit.enter_context(
-                SummaryWriter(
-                    str(self._folder / "tensorboard"), purge_step=step + 1, filename_suffix=f".{step}"
-                )
+                SummaryWriter(str(self._folder / "tensorboard"), purge_step=step + 1, filename_suffix=f".{step}")
             )
 
     def write(self, step: int, values: Mapping[str, Any]) -> None:
@@ -53,9 +51,7 @@ class MetricsWriter:
         """Shows samples in TensorBoard, which renders Markdown: indented, they stay text."""
         if self._board is not None:
             for index, text in enumerate(texts):
-                self._board.add_text(
-                    f"samples/{index}", "\n".join(f"    {line}" for line in text.splitlines()), step
-                )
+                self._board.add_text(f"samples/{index}", "\n".join(f"    {line}" for line in text.splitlines()), step)
 
     def flush(self) -> None:
         if self._board is not None:

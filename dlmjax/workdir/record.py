@@ -72,8 +72,7 @@ def read_record(path: UPath) -> RunRecord:
     version = fields.pop("format_version", None) if isinstance(fields, dict) else None
     if version != FORMAT_VERSION:
         raise UsageError(
-            f"{path}/run.json has format version {version}, and this dlmjax reads {FORMAT_VERSION}. "
-            "Upgrade dlmjax."
+            f"{path}/run.json has format version {version}, and this dlmjax reads {FORMAT_VERSION}. Upgrade dlmjax."
         )
     try:
         del fields["dlmjax"]

@@ -25,30 +25,21 @@ def test_prepare(run, tmp_path, corpus):
     total = sum(len(text.encode()) + 1 for text in stories(200))
     whole = run("prepare", corpus, "--out", tmp_path / "whole", "--json")
     assert (whole["documents"], whole["tokens"]) == (200, total)
-    parts = [
-        run("prepare", corpus, "--out", tmp_path / "parts", "--shard", f"{i}/2", "--json") for i in (0, 1)
-    ]
-    assert ([part["documents"] for part in parts], sum(part["tokens"] for part in parts)) == (
-        [100, 100],
-        total,
-    )
+    parts = [run("prepare", corpus, "--out", tmp_path / "parts", "--shard", f"{i}/2", "--json") for i in (0, 1)]
+    assert ([part["documents"] for part in parts], sum(part["tokens"] for part in parts)) == ([100, 100], total)
 
 
 def test_train_ends_with_samples_and_commands_that_work(run, tmp_path, monkeypatch, corpus):
     monkeypatch.chdir(tmp_path)
     out = run(
-        *tiny_flags(corpus, "my run; $HOME", {"eval.every": 6, "data.tokenizer": "bpe:270"}),
-        "--config.seed",
-        "3",
+        *tiny_flags(corpus, "my run; $HOME", {"eval.every": 6, "data.tokenizer": "bpe:270"}), "--config.seed", "3"
     )
     assert "Sample 1" in out
     assert json.loads((tmp_path / "my run; $HOME/config.json").read_text())["seed"] == 3
     sample, evaluate, _ = (shlex.split(line)[1:] for line in out.partition("Next, try:\n")[2].splitlines())
     assert run(*sample).strip()
     assert "continuation bound" in run(*evaluate)
-    assert "already finished" not in run(
-        "train", "--config", "my run; $HOME/config.json", "--workdir", "again"
-    )
+    assert "already finished" not in run("train", "--config", "my run; $HOME/config.json", "--workdir", "again")
     assert read_metrics(tmp_path / "again") == read_metrics(tmp_path / "my run; $HOME")
 
 
@@ -58,9 +49,7 @@ def test_eval_repeats_the_runs_validation(run, trained, corpus):
     whole = run("eval", trained, "--data", corpus, "--prefix-ratio", 0, "--step", 30, "--json")
     assert whole["tokens"] == sum(len(text.encode()) + 1 for text in stories(200))
     assert 0 < whole["nelbo_stderr"] < 0.1
-    assert {"step": 30, "seed": 0, "prefix_ratio": 0, "dlmjax": dlmjax.__version__}.items() < whole[
-        "settings"
-    ].items()
+    assert {"step": 30, "seed": 0, "prefix_ratio": 0, "dlmjax": dlmjax.__version__}.items() < whole["settings"].items()
 
 
 def test_sample_takes_prompts_from_flags_files_and_standard_input(run, tmp_path, monkeypatch, trained):
@@ -74,9 +63,7 @@ def test_sample_takes_prompts_from_flags_files_and_standard_input(run, tmp_path,
         *(["--prompts", file] for file in (tmp_path / "a.txt", tmp_path / "a.jsonl", "-")),
     ):
         samples = run("sample", trained, *source, *flags, "--json")["samples"]
-        assert [(sample["prompt"], sample["text"]) for sample in samples] == list(
-            zip(prompts, expected, strict=True)
-        )
+        assert [(sample["prompt"], sample["text"]) for sample in samples] == list(zip(prompts, expected, strict=True))
     assert run("sample", trained, "--prompt", *prompts, *flags).endswith(prompts[1] + expected[1] + "\n")
 
 
@@ -127,9 +114,7 @@ def test_mistakes_get_status_2_and_leave_nothing(run, tmp_path, monkeypatch, tra
 
 def test_a_real_process_keeps_standard_output_for_json(trained):
     command = [*COMMAND, "sample", str(trained), "--max-new-tokens", "4", "--json"]
-    done = subprocess.run(
-        command, input="The cat\n", env=ONE_DEVICE, capture_output=True, text=True, check=True
-    )
+    done = subprocess.run(command, input="The cat\n", env=ONE_DEVICE, capture_output=True, text=True, check=True)
     assert [sample["prompt"] for sample in json.loads(done.stdout)["samples"]] == ["The cat"]
 
 

@@ -22,8 +22,7 @@ def store_of(tmp_path_factory):
     def make(records):
         folder = tmp_path_factory.mktemp("store")
         source = write_jsonl(
-            folder / "in.jsonl",
-            [{"text": record} if isinstance(record, str) else record for record in records],
+            folder / "in.jsonl", [{"text": record} if isinstance(record, str) else record for record in records]
         )
         prepare(RawCorpus([str(source)]), as_path(folder / "out"), byte_tokenizer())
         return TokenStore(as_path(folder / "out"))
@@ -39,9 +38,7 @@ def rows_of(store_of):
 
 
 def spelled(row):
-    return "".join("$" if token == EOS else chr(token) for token in row.tokens), "".join(
-        map(str, row.segments)
-    )
+    return "".join("$" if token == EOS else chr(token) for token in row.tokens), "".join(map(str, row.segments))
 
 
 def take(stream, batch_size, first_row, count, threads=0):
@@ -74,12 +71,7 @@ def test_a_pair_takes_a_row_with_its_prompt_as_the_prefix(rows_of):
     assert batch.is_prompt.tolist() == batch.is_prefix.tolist() == [1, 1, 0, 0, 0, 0]
     assert batch.extras["is_fill"].tolist() == [0, 0, 0, 0, 1, 1]
     as_text = [PrefixSampler(use_prompt=False).split(rows[0], rng) for _ in range(100)]
-    assert {(batch.is_prompt.sum(), batch.is_prefix.sum()) for batch in as_text} == {
-        (0, 0),
-        (0, 1),
-        (0, 2),
-        (0, 3),
-    }
+    assert {(batch.is_prompt.sum(), batch.is_prefix.sum()) for batch in as_text} == {(0, 0), (0, 1), (0, 2), (0, 3)}
     with pytest.raises(UsageError, match="shortest has 4 tokens"):
         rows_of(pairs, 3)
 
@@ -119,9 +111,7 @@ def test_an_epoch_covers_each_token_once_in_a_new_order(rows_of, pack):
     corpora = stories(20), stories(9, seed=1)
     sources = [rows_of(texts, 16, pack=pack, eos_fill=False) for texts in corpora]
     epochs = take(row_stream(sources, None, PrefixSampler(), 0), sum(map(len, sources)), 0, 2)
-    expected = collections.Counter(
-        token for texts in corpora for text in texts for token in (*text.encode(), EOS)
-    )
+    expected = collections.Counter(token for texts in corpora for text in texts for token in (*text.encode(), EOS))
     for epoch in epochs:
         assert collections.Counter(epoch.tokens[epoch.segments > 0].tolist()) == expected
     assert (epochs[0].tokens != epochs[1].tokens).any()
@@ -171,8 +161,5 @@ def test_held_out_documents_are_whole_and_not_trained_on(store_of, count, share,
 
 def test_one_long_document_gives_up_its_end(store_of):
     train, valid = hold_out(store_of(["a" * 90 + "b" * 9]), 0.1)
-    assert (train.read(0, train.tokens).tolist(), valid.read(0, valid.tokens).tolist()) == (
-        [97] * 90,
-        [98] * 9 + [EOS],
-    )
+    assert (train.read(0, train.tokens).tolist(), valid.read(0, valid.tokens).tolist()) == ([97] * 90, [98] * 9 + [EOS])
     assert (train.documents().lengths.tolist(), valid.documents().lengths.tolist()) == ([90], [10])

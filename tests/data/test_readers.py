@@ -51,9 +51,7 @@ def test_parquet(tmp_path):
         pyarrow.table({"id": [1, 2, 3], "body": TEXTS}), tmp_path / "a.parquet", row_group_size=2
     )
     assert documents(tmp_path / "a.parquet", text_field="body") == TEXTS
-    with pytest.raises(
-        UsageError, match=r"a\.parquet: there is no field 'text'.*\['id', 'body'\].*--text-field"
-    ):
+    with pytest.raises(UsageError, match=r"a\.parquet: there is no field 'text'.*\['id', 'body'\].*--text-field"):
         documents(tmp_path / "a.parquet")
 
 

@@ -23,9 +23,7 @@ def write(inputs, folder, tokenizer=None, shard=0, shards=1):
 
 def texts_in(folder):
     store = TokenStore(as_path(folder))
-    spans = [
-        (store.document_start(index), store.document_start(index + 1)) for index in range(store.documents)
-    ]
+    spans = [(store.document_start(index), store.document_start(index + 1)) for index in range(store.documents)]
     assert all(store.read(stop - 1, stop) == store.tokenizer.eos_id for _, stop in spans)
     return [store.tokenizer.decode(store.read(start, stop - 1)) for start, stop in spans]
 

@@ -16,10 +16,7 @@ def unigram_file(tmp_path):
     """Like T5's: its EOS is also a word of the model, it has no mask, and it drops a leading space."""
     pieces = [("<unk>", 0.0), ("</s>", 0.0), ("▁cat", -1.0), *((letter, -3.0) for letter in "▁<>/acst")]
     backend = tokenizers.Tokenizer(tokenizers.models.Unigram(pieces, unk_id=0))
-    backend.pre_tokenizer, backend.decoder = (
-        tokenizers.pre_tokenizers.Metaspace(),
-        tokenizers.decoders.Metaspace(),
-    )
+    backend.pre_tokenizer, backend.decoder = (tokenizers.pre_tokenizers.Metaspace(), tokenizers.decoders.Metaspace())
     backend.add_special_tokens(["</s>"])
     backend.enable_truncation(2)
     backend.save(str(tmp_path / "tokenizer.json"))
@@ -41,9 +38,7 @@ def test_any_text_comes_back_and_special_spellings_stay_text(tmp_path, make):
 def test_the_saved_byte_tokenizer_gives_bytes_to_other_programs(tmp_path):
     byte_tokenizer().save(as_path(tmp_path))
     text = "".join(map(chr, range(0x800))) + "中🙂"
-    assert tokenizers.Tokenizer.from_file(str(tmp_path / "tokenizer.json")).encode(text).ids == list(
-        text.encode()
-    )
+    assert tokenizers.Tokenizer.from_file(str(tmp_path / "tokenizer.json")).encode(text).ids == list(text.encode())
 
 
 def test_bpe_has_the_size_asked_for_and_is_the_same_each_time():
@@ -62,9 +57,7 @@ def test_a_missing_mask_gets_a_new_id_and_nothing_is_truncated(unigram_file):
 
 
 def test_special_tokens_are_read_from_the_settings_beside_the_file(unigram_file):
-    (unigram_file.parent / "tokenizer_config.json").write_text(
-        json.dumps({"eos_token": {"content": "<unk>"}})
-    )
+    (unigram_file.parent / "tokenizer_config.json").write_text(json.dumps({"eos_token": {"content": "<unk>"}}))
     tokenizer = make_tokenizer(str(unigram_file.parent))
     assert tokenizer.eos_id == 0
     with pytest.raises(UsageError, match="differ from its unknown token"):
@@ -90,8 +83,4 @@ def test_bad_specs(tmp_path, spec, message):
 @pytest.mark.heavy
 def test_a_hub_tokenizer():
     tokenizer = make_tokenizer("openai-community/gpt2")
-    assert (tokenizer.encode("Hello world"), tokenizer.eos_id, tokenizer.mask_id) == (
-        [15496, 995],
-        50256,
-        50257,
-    )
+    assert (tokenizer.encode("Hello world"), tokenizer.eos_id, tokenizer.mask_id) == ([15496, 995], 50256, 50257)

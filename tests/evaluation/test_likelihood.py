@@ -42,9 +42,7 @@ def test_the_standard_error_matches_the_spread_over_samples(oracle_model):
     model, bounds = oracle_model("bidirectional"), []
     for seed in range(30):
         sample = np.random.default_rng(seed + 100).choice(oracle.SEQUENCES, 128, p=oracle.JOINT)
-        bounds.append(
-            continuation_bound(model, [row(x) for x in sample], prefix_ratio=0, seed=seed, batch_size=512)
-        )
+        bounds.append(continuation_bound(model, [row(x) for x in sample], prefix_ratio=0, seed=seed, batch_size=512))
     values, error = [bound.nelbo for bound in bounds], np.mean([bound.nelbo_stderr for bound in bounds])
     assert np.mean(values) == pytest.approx(-oracle.JOINT @ np.log(oracle.JOINT) / 3, abs=3 * error / 30**0.5)
     assert np.std(values, ddof=1) == pytest.approx(error, rel=0.35)
@@ -63,9 +61,7 @@ def test_an_autoregressive_model_is_scored_by_its_logits():
     model, tokens = language_model(Pattern("causal")), [5, 9, 200, 31, 7, 7]
     log_probs = jax.nn.log_softmax(model.logits([tokens])[0].at[:, MASK].set(-np.inf))
     expected = -np.mean([log_probs[position - 1, tokens[position]] for position in range(3, 6)])
-    assert continuation_bound(model, [row(tokens)], prefix_ratio=0.5).nelbo == pytest.approx(
-        expected, rel=1e-5
-    )
+    assert continuation_bound(model, [row(tokens)], prefix_ratio=0.5).nelbo == pytest.approx(expected, rel=1e-5)
 
 
 def test_neither_the_batch_size_nor_the_mesh_changes_the_result():

@@ -9,9 +9,7 @@ from tests.helpers import assert_trees_close
 
 
 def picture(layout):
-    return [
-        "".join("x" if seen else "." for seen in row) for row in np.asarray(visibility(layout, layout))[0]
-    ]
+    return ["".join("x" if seen else "." for seen in row) for row in np.asarray(visibility(layout, layout))[0]]
 
 
 @pytest.mark.parametrize(
@@ -24,35 +22,24 @@ def picture(layout):
     ],
 )
 def test_patterns(pattern, expected):
-    assert (
-        picture(pattern.layout(jnp.array([[1, 1, 1, 1, 2, 2]]), jnp.array([[1, 1, 0, 0, 0, 0]], bool)))
-        == expected
-    )
+    assert picture(pattern.layout(jnp.array([[1, 1, 1, 1, 2, 2]]), jnp.array([[1, 1, 0, 0, 0, 0]], bool))) == expected
 
 
 def test_a_noisy_block_sees_itself_and_the_clean_blocks_before_it():
-    layout = Layout(
-        jnp.ones((1, 6), int), jnp.array([[0, 0, 1, 0, 0, 1]]), jnp.array([[1, 1, 1, 0, 0, 0]], bool)
-    )
+    layout = Layout(jnp.ones((1, 6), int), jnp.array([[0, 0, 1, 0, 0, 1]]), jnp.array([[1, 1, 1, 0, 0, 0]], bool))
     assert picture(layout) == ["xx....", "xx....", "..xxx.", "...xx.", "...xx.", "...xxx"]
 
 
 def test_equals_jaxs_attention_in_value_and_gradient():
     rng = np.random.default_rng(0)
-    layout = Layout(
-        np.sort(rng.integers(0, 3, (2, 11))), rng.integers(0, 3, (2, 11)), rng.random((2, 11)) < 0.3
-    )
+    layout = Layout(np.sort(rng.integers(0, 3, (2, 11))), rng.integers(0, 3, (2, 11)), rng.random((2, 11)) < 0.3)
     arrays = [rng.normal(size=(2, heads, 11, 8)).astype(np.float32) for heads in (6, 2, 2)]
 
     def theirs(*arrays):
         mask = visibility(layout, layout)[:, None]
-        return jax.nn.dot_product_attention(*(array.swapaxes(1, 2) for array in arrays), mask=mask).swapaxes(
-            1, 2
-        )
+        return jax.nn.dot_product_attention(*(array.swapaxes(1, 2) for array in arrays), mask=mask).swapaxes(1, 2)
 
     def outcome(attention):
-        return jax.jit(jax.value_and_grad(lambda *arrays: jnp.sin(attention(*arrays)).sum(), (0, 1, 2)))(
-            *arrays
-        )
+        return jax.jit(jax.value_and_grad(lambda *arrays: jnp.sin(attention(*arrays)).sum(), (0, 1, 2)))(*arrays)
 
     assert_trees_close(outcome(lambda *arrays: attend(*arrays, layout, layout)), outcome(theirs), 1e-4)

@@ -17,11 +17,7 @@ def problem(rows=8, length=13, share=0.5):
     targets = rng.choice([token for token in range(VOCAB) if token != MASK], (rows, length))
     # Rows score unequal numbers of positions, so devices' loops would differ in length.
     scored = rng.random((rows, length)) < share * np.linspace(0, 2, rows)[:, None] if share < 1 else True
-    arrays = (
-        rng.normal(size=(rows, length, 8)),
-        rng.normal(size=(VOCAB, 8)),
-        rng.normal(size=(rows, length)) * scored,
-    )
+    arrays = (rng.normal(size=(rows, length, 8)), rng.normal(size=(VOCAB, 8)), rng.normal(size=(rows, length)) * scored)
     hidden, head, weights = (array.astype(np.float32) for array in arrays)
     return hidden, head, targets, weights
 
@@ -72,21 +68,14 @@ def test_equals_the_dense_reference_under_sharding(mesh, rows):
 
 def test_the_reference_gives_the_mask_no_probability():
     hidden, head, _, _ = problem(1, 1)
-    log_probs = loss_head.dense_log_probs(
-        np.tile(hidden, (1, VOCAB, 1)), head, np.arange(VOCAB)[None], mask_id=MASK
-    )
+    log_probs = loss_head.dense_log_probs(np.tile(hidden, (1, VOCAB, 1)), head, np.arange(VOCAB)[None], mask_id=MASK)
     odds = np.exp(head.astype(np.float64) @ hidden[0, 0]) * (np.arange(VOCAB) != MASK)
     np.testing.assert_allclose(np.exp(log_probs[0]), odds / odds.sum(), atol=1e-6)
 
 
 def test_unscored_positions_are_never_read():
     hidden, head, targets, weights = problem()
-    poisoned = (
-        np.where(weights[..., None] == 0, np.nan, hidden),
-        head,
-        np.where(weights == 0, MASK, targets),
-        weights,
-    )
+    poisoned = (np.where(weights[..., None] == 0, np.nan, hidden), head, np.where(weights == 0, MASK, targets), weights)
     fused, _ = both_entries(9)
     assert_trees_close(value_and_gradients(fused, poisoned), value_and_gradients(dense, problem()), 1e-4)
     _, nll = loss_head.cross_entropy(*poisoned, mask_id=MASK)
@@ -97,9 +86,7 @@ def test_unscored_positions_are_never_read():
 
 def test_bfloat16_stays_close_and_gives_float32_head_gradients():
     hidden, *rest = problem()
-    loss, (hidden_grad, head_grad) = value_and_gradients(
-        both_entries(9)[0], (jnp.asarray(hidden, jnp.bfloat16), *rest)
-    )
+    loss, (hidden_grad, head_grad) = value_and_gradients(both_entries(9)[0], (jnp.asarray(hidden, jnp.bfloat16), *rest))
     expected, (_, expected_grad) = value_and_gradients(dense, (hidden, *rest))
     assert (loss.dtype, hidden_grad.dtype, head_grad.dtype) == (jnp.float32, jnp.bfloat16, jnp.float32)
     assert loss == pytest.approx(float(expected), abs=1.0)

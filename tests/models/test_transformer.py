@@ -17,9 +17,7 @@ def loss_and_gradient(config):
     def loss(params):
         model = bind(config, params)
         hidden = model(
-            BATCH.tokens,
-            document_positions(BATCH.segments),
-            Pattern("pcd").layout(BATCH.segments, BATCH.is_prefix),
+            BATCH.tokens, document_positions(BATCH.segments), Pattern("pcd").layout(BATCH.segments, BATCH.is_prefix)
         )
         return model.cross_entropy(hidden, BATCH.tokens, (BATCH.segments > 0) / 23)[0]
 
@@ -58,9 +56,7 @@ def numpy_logits(config, params, tokens):
     return norm(x, params["final_norm"]) @ params["embedding" if config.tie_embeddings else "head"].T
 
 
-@pytest.mark.parametrize(
-    "options", [{}, {"qk_norm": True, "tie_embeddings": True, "kv_heads": 1, "rope_theta": 50.0}]
-)
+@pytest.mark.parametrize("options", [{}, {"qk_norm": True, "tie_embeddings": True, "kv_heads": 1, "rope_theta": 50.0}])
 def test_equals_a_numpy_reference(options):
     model = language_model(Pattern("causal"), **options)
     expected = numpy_logits(model.config, model.params, np.asarray(BATCH.tokens[0]))
@@ -90,10 +86,7 @@ def test_layers_start_with_their_own_weights():
 
 def test_counts_the_parameters_of_qwen3_1p7b():
     shape = {"layers": 28, "width": 2048, "heads": 16, "kv_heads": 8, "head_dim": 128, "mlp_width": 6144}
-    assert (
-        count_params(model_config(vocab_size=151_936, qk_norm=True, tie_embeddings=True, **shape))
-        == 1_720_574_976
-    )
+    assert count_params(model_config(vocab_size=151_936, qk_norm=True, tie_embeddings=True, **shape)) == 1_720_574_976
 
 
 @pytest.mark.parametrize(("options", "message"), [({"kv_heads": 3}, "kv_heads"), ({"head_dim": 5}, "even")])

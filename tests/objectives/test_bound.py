@@ -19,9 +19,7 @@ SCHEDULES = {"linear": corruption.linear(), "cosine": corruption.cosine(), "cubi
 
 def repeated(rows, prefix, is_prompt):
     is_prefix = jnp.tile(jnp.arange(3) < prefix, (rows, 1))
-    return Batch(
-        jnp.tile(jnp.array(X), (rows, 1)), jnp.ones((rows, 3), int), is_prefix & is_prompt, is_prefix
-    )
+    return Batch(jnp.tile(jnp.array(X), (rows, 1)), jnp.ones((rows, 3), int), is_prefix & is_prompt, is_prefix)
 
 
 def nll_given(count):
@@ -51,9 +49,7 @@ def integrated_loss(monkeypatch, objective, prefix, is_prompt):
 @pytest.mark.parametrize("schedule", SCHEDULES)
 @pytest.mark.parametrize("prompt", [0, 1, 2])
 def test_masked_diffusion_is_tight(monkeypatch, schedule, prompt):
-    loss = integrated_loss(
-        monkeypatch, objectives.masked(schedule=SCHEDULES[schedule]), prompt, is_prompt=True
-    )
+    loss = integrated_loss(monkeypatch, objectives.masked(schedule=SCHEDULES[schedule]), prompt, is_prompt=True)
     assert loss == pytest.approx(nll_given(prompt), rel=1e-4)
 
 
@@ -65,9 +61,7 @@ def test_pcd_is_tight_given_the_first_token(monkeypatch, schedule, prefix):
 
 
 def test_pcd_leaves_a_prompt_unscored(monkeypatch):
-    assert integrated_loss(monkeypatch, objectives.pcd(), 2, is_prompt=True) == pytest.approx(
-        nll_given(2), rel=1e-4
-    )
+    assert integrated_loss(monkeypatch, objectives.pcd(), 2, is_prompt=True) == pytest.approx(nll_given(2), rel=1e-4)
 
 
 def test_predicting_the_boundary_scores_its_token_twice(monkeypatch):

@@ -16,9 +16,7 @@ def test_baselines_ignore_drawn_splits(objective):
 
 
 def test_the_unweighted_loss_is_a_plain_mean_over_masks():
-    view = objectives.masked(weighted=False, t_range=(0.3, 0.8)).corrupt(
-        KEY, make_batch([[(16, 0)]] * 8, 20), CONTEXT
-    )
+    view = objectives.masked(weighted=False, t_range=(0.3, 0.8)).corrupt(KEY, make_batch([[(16, 0)]] * 8, 20), CONTEXT)
     masked = view.inputs == MASK
     np.testing.assert_allclose(view.weights, masked / masked.sum(), rtol=1e-6)
     assert 0.3 <= view.extras["t"].min() < view.extras["t"].max() <= 0.8
@@ -29,7 +27,5 @@ def test_a_shifted_model_reads_the_output_before_within_each_document():
     batch = make_batch([[(3, 0), (3, 0)]], 6)
     view = objective.corrupt(KEY, batch, CONTEXT)._replace(inputs=batch.tokens)
     hidden = jax.jit(lambda: model(view.inputs, view.positions, view.layout))()
-    expected = -dense_log_probs(
-        hidden[:, [0, 0, 1, 3, 3, 4]], model.head_weights, batch.tokens, mask_id=MASK
-    ).mean()
+    expected = -dense_log_probs(hidden[:, [0, 0, 1, 3, 3, 4]], model.head_weights, batch.tokens, mask_id=MASK).mean()
     assert jax.jit(objective.loss)(model, view)["loss"] == pytest.approx(float(expected), rel=1e-5)

@@ -24,14 +24,10 @@ def view_of(objective, rows, length=6, **options):
     return batch, objective.corrupt(KEY, batch, CONTEXT)
 
 
-@pytest.mark.parametrize(
-    ("share", "limit"), [(0, objectives.masked()), (1, objectives.ar())], ids=["masked", "ar"]
-)
+@pytest.mark.parametrize(("share", "limit"), [(0, objectives.masked()), (1, objectives.ar())], ids=["masked", "ar"])
 def test_limits_in_value_and_gradient(share, limit):
     batch = make_batch([[(size, share * size) for size in row] for row in DOCUMENTS], 12)
-    ours, theirs = (
-        loss_and_gradient(objective, random_model(), batch) for objective in (objectives.pcd(), limit)
-    )
+    ours, theirs = (loss_and_gradient(objective, random_model(), batch) for objective in (objectives.pcd(), limit))
     assert ours[0] > 1
     assert_trees_close(ours, theirs)
 
@@ -85,12 +81,7 @@ def test_a_packed_document_scores_as_it_does_alone(objective):
 @pytest.mark.parametrize(
     ("options", "masked", "blocks", "scored"),
     [
-        (
-            {"clean_prefix": False, "causal_prefix": False, "next_token_labels": False},
-            "111111",
-            "000000",
-            "111111",
-        ),
+        ({"clean_prefix": False, "causal_prefix": False, "next_token_labels": False}, "111111", "000000", "111111"),
         ({"causal_prefix": False, "next_token_labels": False}, "000111", "000000", "000111"),
         ({"next_token_labels": False}, "000111", "012333", "000111"),
         ({"clean_prefix": False, "next_token_labels": False}, "111111", "012333", "111111"),

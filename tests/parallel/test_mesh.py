@@ -4,12 +4,7 @@ from dlmjax import UsageError, make_mesh
 
 
 def test_minus_one_takes_the_remaining_devices():
-    assert dict(make_mesh(data=2, fsdp=-1, tensor=2).shape) == {
-        "data": 2,
-        "fsdp": 2,
-        "expert": 1,
-        "tensor": 2,
-    }
+    assert dict(make_mesh(data=2, fsdp=-1, tensor=2).shape) == {"data": 2, "fsdp": 2, "expert": 1, "tensor": 2}
 
 
 @pytest.mark.parametrize(

@@ -14,15 +14,11 @@ _WIDTH = 96
 
 @jax.jit
 def _forward(model, tokens, segments, blocks):
-    return model.logits(
-        model(tokens, jnp.arange(_WIDTH)[None], Layout(segments, blocks, jnp.zeros_like(tokens, bool)))
-    )
+    return model.logits(model(tokens, jnp.arange(_WIDTH)[None], Layout(segments, blocks, jnp.zeros_like(tokens, bool))))
 
 
 def logits_of(model, tokens, blocks):
-    padded = (
-        np.pad(array, (0, _WIDTH - len(tokens)))[None] for array in (tokens, np.ones_like(tokens), blocks)
-    )
+    padded = (np.pad(array, (0, _WIDTH - len(tokens)))[None] for array in (tokens, np.ones_like(tokens), blocks))
     return np.array(_forward(bind(model.config, model.params), *padded)[0, : len(tokens)], np.float64)
 
 

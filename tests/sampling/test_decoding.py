@@ -41,9 +41,7 @@ PROMPTS = random_ids([5, 0, 37, 12])
 )
 def test_a_batch_equals_the_reference_on_each_prompt(pattern, options):
     model = language_model(pattern)
-    found = model.generate_ids(
-        PROMPTS, max_new_tokens=21, block_size=7, steps=9, stop_at_eos=False, **options
-    )
+    found = model.generate_ids(PROMPTS, max_new_tokens=21, block_size=7, steps=9, stop_at_eos=False, **options)
     own = {
         "planner": options.get("planner", "confidence"),
         "guidance": options.get("guidance", 0),
@@ -93,14 +91,10 @@ def test_approximate_caches_reuse_what_the_blocks_first_pass_stored(cache, patte
             fresh = layer.keys_and_values(layer.normalize(x), rotation)
             used.append(
                 jax.tree.map(
-                    lambda new, old: jax.numpy.where(live[:, None], new, old),
-                    fresh,
-                    stored[depth] if stored else fresh,
+                    lambda new, old: jax.numpy.where(live[:, None], new, old), fresh, stored[depth] if stored else fresh
                 )
             )
-            x = layer.finish(
-                x, attend(layer.queries(layer.normalize(x), rotation), *used[-1], layout, layout)
-            )
+            x = layer.finish(x, attend(layer.queries(layer.normalize(x), rotation), *used[-1], layout, layout))
         return net.logits(net.normalize(x))[0], used
 
     def stale_forward(model, tokens, blocks):
@@ -109,14 +103,10 @@ def test_approximate_caches_reuse_what_the_blocks_first_pass_stored(cache, patte
         calls.append(None)
         offset = np.arange(len(tokens)) - 9 - 6 * block
         live = (offset >= 0) & ((offset < 6) | (cache == "prefix"))
-        logits, stored = forward(
-            bind(model.config, model.params), tokens[None], live, stored if step else None
-        )
+        logits, stored = forward(bind(model.config, model.params), tokens[None], live, stored if step else None)
         return np.array(logits, np.float64)
 
-    (found,) = model.generate_ids(
-        [prompt], max_new_tokens=30, block_size=6, steps=15, cache=cache, stop_at_eos=False
-    )
+    (found,) = model.generate_ids([prompt], max_new_tokens=30, block_size=6, steps=15, cache=cache, stop_at_eos=False)
     assert found == reference.decode(model, prompt, 30, 6, 3, forward=stale_forward)
     assert found != reference.decode(model, prompt, 30, 6, 3)
 
@@ -125,9 +115,7 @@ def property_cases():
     """Every planner once in the quick tests, and with every pattern in the slow ones."""
     for row, planner in enumerate(PLANNERS):
         for column, kind in enumerate(["bidirectional", "pcd", "join", "block_causal"]):
-            yield pytest.param(
-                planner, kind, 4 * row + column, marks=[] if column == row % 4 else pytest.mark.slow
-            )
+            yield pytest.param(planner, kind, 4 * row + column, marks=[] if column == row % 4 else pytest.mark.slow)
 
 
 @pytest.mark.parametrize(("planner", "kind", "seed"), list(property_cases()))
@@ -135,18 +123,8 @@ def test_properties(planner, kind, seed):
     rng = np.random.default_rng(seed)
     new_tokens, block_size = int(rng.integers(1, 20)), int(rng.integers(2, 12))
     steps = -(-new_tokens // block_size) + 1 + int(rng.integers(0, new_tokens + 3))
-    options = {
-        "planner": planner,
-        "max_new_tokens": new_tokens,
-        "block_size": block_size,
-        "steps": steps,
-        "seed": seed,
-    }
-    options |= {
-        "stop_at_eos": False,
-        "join_blocks": kind == "join",
-        "attention": "pcd" if kind == "join" else kind,
-    }
+    options = {"planner": planner, "max_new_tokens": new_tokens, "block_size": block_size, "steps": steps, "seed": seed}
+    options |= {"stop_at_eos": False, "join_blocks": kind == "join", "attention": "pcd" if kind == "join" else kind}
     options |= {"threshold": {"threshold": 0.05}, "remdm": {"remask_cap": 0.3}}.get(planner, {})
     prompts = random_ids(rng.integers(0, 40, 3), seed)
     suffixes = random_ids(rng.integers(0, 9, 3) * (kind in ("bidirectional", "pcd")), seed + 1)
@@ -166,9 +144,7 @@ def test_properties(planner, kind, seed):
 
 
 @pytest.mark.parametrize(
-    "options",
-    [{"guidance": 0.5, "join_blocks": True}, {"temperature": 1.0, "top_p": 0.9, "planner": "p2"}],
-    ids=str,
+    "options", [{"guidance": 0.5, "join_blocks": True}, {"temperature": 1.0, "top_p": 0.9, "planner": "p2"}], ids=str
 )
 def test_sharding_changes_no_token(options):
     mesh = make_mesh(data=2, fsdp=2, tensor=2)
@@ -176,9 +152,7 @@ def test_sharding_changes_no_token(options):
     shardings = jax.tree.map(lambda leaf: leaf.sharding, abstract_params(sharded.config, mesh))
     sharded = dataclasses.replace(sharded, params=jax.device_put(sharded.params, shardings))
     options = {"max_new_tokens": 9, "block_size": 4, "stop": "~~", **options}
-    assert sharded.generate_ids(PROMPTS[:3], **options) == language_model(PCD).generate_ids(
-        PROMPTS[:3], **options
-    )
+    assert sharded.generate_ids(PROMPTS[:3], **options) == language_model(PCD).generate_ids(PROMPTS[:3], **options)
 
 
 def test_mixed_prompts_compile_only_a_few_times():

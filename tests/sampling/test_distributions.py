@@ -61,9 +61,7 @@ def draw_many(logits, count, draw):
     def one(key):
         return draw_token(key, jnp.asarray(logits, jnp.float32), draw).token
 
-    tokens = jax.jit(lambda keys: jax.lax.map(one, keys, batch_size=10_000))(
-        jax.random.split(jax.random.key(0), count)
-    )
+    tokens = jax.jit(lambda keys: jax.lax.map(one, keys, batch_size=10_000))(jax.random.split(jax.random.key(0), count))
     return np.bincount(np.asarray(tokens), minlength=logits.size)
 
 
@@ -98,15 +96,10 @@ def test_temperature_and_truncation(draw, kept):
     assert fit(counts, softmax(logits / draw.temperature) * (order < kept)) > 0.01
 
 
-@pytest.mark.parametrize(
-    "draw", [TokenDraw(), TokenDraw(0.5), TokenDraw(0.5, top_k=7, tempered_confidence=True)]
-)
+@pytest.mark.parametrize("draw", [TokenDraw(), TokenDraw(0.5), TokenDraw(0.5, top_k=7, tempered_confidence=True)])
 def test_candidates_equal_a_dense_softmax(draw):
     rng = np.random.default_rng(0)
-    hidden, weights = (
-        rng.normal(size=(5, 40, 8)).astype(np.float32),
-        rng.normal(size=(101, 8)).astype(np.float32),
-    )
+    hidden, weights = (rng.normal(size=(5, 40, 8)).astype(np.float32), rng.normal(size=(101, 8)).astype(np.float32))
     wanted, keys = rng.random((5, 40)) < 0.7, jax.random.split(jax.random.key(0), 5)
     found = jax.jit(lambda: draw_candidates(keys, hidden, wanted, grouped_head(weights, (3, 100)), draw))()
     token, log_prob, margin, entropy = (np.asarray(field)[wanted] for field in found)

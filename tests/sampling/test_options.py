@@ -51,9 +51,7 @@ def test_eos_is_suppressed_at_any_temperature(temperature):
 
 
 def test_spare_rows_of_the_head_are_never_drawn():
-    tokens = language_model(Pattern("pcd"), vocab_size=600).generate_ids(
-        PROMPTS, max_new_tokens=30, temperature=1.0
-    )
+    tokens = language_model(Pattern("pcd"), vocab_size=600).generate_ids(PROMPTS, max_new_tokens=30, temperature=1.0)
     assert max(map(max, tokens)) < 256
 
 
@@ -83,9 +81,7 @@ def test_seeds_repeat_and_repeated_prompts_differ():
 
 
 def test_the_trace_tells_when_and_how_surely_each_token_was_committed():
-    (sample,) = PCD.sample(
-        [[1, 2, 3]], max_new_tokens=8, block_size=4, steps=4, trace=True, stop_at_eos=False
-    )
+    (sample,) = PCD.sample([[1, 2, 3]], max_new_tokens=8, block_size=4, steps=4, trace=True, stop_at_eos=False)
     trace = sample.trace
     assert (sorted(trace.step[:4]), sorted(trace.step[4:])) == ([0, 0, 1, 1], [2, 2, 3, 3])
     assert (trace.steps, trace.forward_passes, trace.remasks) == (4, 5, [0] * 8)

@@ -22,20 +22,12 @@ def chosen(planner, step):
 
 @pytest.mark.parametrize(("level", "expected"), [(0.5, [1, 0, 1]), (0.95, [0, 0, 1])])
 def test_threshold_takes_all_above_it_and_at_least_the_best(level, expected):
-    assert (
-        chosen(planners.threshold(level), step_of([0.99, 0.6, 0.2, 0.9], [0, 1, 1, 1]))[1:].tolist()
-        == expected
-    )
+    assert chosen(planners.threshold(level), step_of([0.99, 0.6, 0.2, 0.9], [0, 1, 1, 1]))[1:].tolist() == expected
 
 
 @pytest.mark.parametrize(
     ("stochasticity", "kappa", "expected"),
-    [
-        (1.0, None, [0, 1, 0, 1]),
-        (0.2, None, [1, 0, 0, 1]),
-        (0.0, None, [1, 0, 0, 1]),
-        (1.0, jnp.square, [0, 0, 0, 1]),
-    ],
+    [(1.0, None, [0, 1, 0, 1]), (0.2, None, [1, 0, 0, 1]), (0.0, None, [1, 0, 0, 1]), (1.0, jnp.square, [0, 0, 0, 1])],
 )
 def test_p2_masks_the_lowest_scores_again(stochasticity, kappa, expected):
     step = step_of([0.1, 0.5, 0.3, 0.9], [0, 1, 1, 1], number=2, steps=4)
@@ -47,9 +39,7 @@ def test_p2_masks_the_lowest_scores_again(stochasticity, kappa, expected):
 )
 def test_stochastic_planners_keep_the_schedules_marginal(planner, sigma):
     masked = np.arange(100_000) < 40_000
-    filled = chosen(planner, step_of([1.0], masked, rate=0.4, next_rate=0.3)) | (
-        ~masked & (not planner.remasks)
-    )
+    filled = chosen(planner, step_of([1.0], masked, rate=0.4, next_rate=0.3)) | (~masked & (not planner.remasks))
     assert 1 - filled.mean() == pytest.approx(0.3, abs=0.005)
     assert 1 - filled[~masked].mean() == pytest.approx(sigma, abs=0.005)
 

@@ -13,15 +13,7 @@ from dlmjax.cli.main import main
 from dlmjax.data import rows
 from dlmjax.paths import as_path
 from dlmjax.workdir.checkpoints import saved_steps
-from tests.helpers import (
-    assert_trees_equal,
-    losses,
-    read_metrics,
-    snapshot,
-    stories,
-    tiny_config,
-    write_jsonl,
-)
+from tests.helpers import assert_trees_equal, losses, read_metrics, snapshot, stories, tiny_config, write_jsonl
 
 CUBE = {"mesh.data": 2, "mesh.fsdp": 2, "mesh.tensor": 2}
 
@@ -41,9 +33,7 @@ def test_a_run_learns_and_records_it(trained):
     lines = read_metrics(trained)
     steps, checks = [line for line in lines if "loss" in line], [line for line in lines if "loss" not in line]
     assert [line["step"] for line in steps] == list(range(1, 61))
-    assert all(
-        line["loss"] == pytest.approx(line["ar_loss"] + line["diffusion_loss"], rel=1e-4) for line in steps
-    )
+    assert all(line["loss"] == pytest.approx(line["ar_loss"] + line["diffusion_loss"], rel=1e-4) for line in steps)
     assert all(line["grad_norm"] > 0 and line["skipped_steps"] == 0 for line in steps)
     assert [line["step"] for line in checks] == saved_steps(as_path(trained)) == [30, 60]
     assert checks[1]["valid/nelbo"] < 0.6 * np.log(257)
@@ -54,11 +44,7 @@ def test_a_run_learns_and_records_it(trained):
 
 @pytest.mark.parametrize(
     "changes",
-    [
-        CUBE | {"eval.every": 6},
-        {"train.microbatches": 4},
-        CUBE | {"train.microbatches": 4, "model.scan": True},
-    ],
+    [CUBE | {"eval.every": 6}, {"train.microbatches": 4}, CUBE | {"train.microbatches": 4, "model.scan": True}],
     ids=["2x2x2", "microbatches", "both"],
 )
 def test_losses_do_not_depend_on_the_mesh_or_the_microbatches(tmp_path, corpus, reference, changes):
@@ -107,12 +93,7 @@ def test_a_fork_goes_on_as_its_parent_did(tmp_path, corpus, reference):
 
 def test_a_fork_may_change_course_and_resumes_without_its_parent(tmp_path, corpus, reference):
     parent = shutil.copytree(reference, tmp_path / "parent")
-    changes = {
-        "fork_from": parent,
-        "objective.name": "masked",
-        "train.batch_size": 8,
-        "optimizer.ema_decay": 0.9,
-    }
+    changes = {"fork_from": parent, "objective.name": "masked", "train.batch_size": 8, "optimizer.ema_decay": 0.9}
     train(corpus, tmp_path / "fork", changes | {"train.steps": 8})
     shutil.rmtree(parent)
     model = train(corpus, tmp_path / "fork", changes | {"train.steps": 9})
@@ -165,9 +146,7 @@ def test_a_workdir_refuses_another_run_and_stays_whole(corpus, reference, change
         ({"train.stepz": 1}, "Did you mean train.steps"),
     ],
 )
-def test_bad_settings_are_refused_before_any_compile_or_write(
-    tmp_path, monkeypatch, corpus, changes, message
-):
+def test_bad_settings_are_refused_before_any_compile_or_write(tmp_path, monkeypatch, corpus, changes, message):
     monkeypatch.setattr(jax.stages.Lowered, "compile", None)
     monkeypatch.setattr(jax, "jit", None)
     with pytest.raises(UsageError, match=message):
@@ -192,15 +171,8 @@ def test_a_prepared_store_trains_as_its_raw_files_do(tmp_path, corpus, reference
 
 
 def test_pairs_mix_with_text_under_muon_in_bfloat16(tmp_path, corpus, capsys):
-    pairs = write_jsonl(
-        tmp_path / "pairs.jsonl", [{"prompt": "Say: ", "response": text} for text in stories(60)]
-    )
-    changes = {
-        "data.train": [corpus, pairs],
-        "data.weights": [1, 1],
-        "data.valid": pairs,
-        "data.tokenizer": "bpe:270",
-    }
+    pairs = write_jsonl(tmp_path / "pairs.jsonl", [{"prompt": "Say: ", "response": text} for text in stories(60)])
+    changes = {"data.train": [corpus, pairs], "data.weights": [1, 1], "data.valid": pairs, "data.tokenizer": "bpe:270"}
     changes |= {
         "optimizer.name": "muon",
         "model.dtype": "bfloat16",
@@ -233,9 +205,7 @@ def rising_masks():
         log_probs = model.log_probs(hidden, view.targets, view.weights > 0)
         return {"loss": -jnp.sum(view.weights * log_probs), "rate": view.extras.sum()}
 
-    return dlmjax.Objective(
-        corrupt, loss, lambda: {"rate": 0.2}, lambda state, terms: {"rate": state["rate"] + 0.1}
-    )
+    return dlmjax.Objective(corrupt, loss, lambda: {"rate": 0.2}, lambda state, terms: {"rate": state["rate"] + 0.1})
 
 
 def test_a_users_objective_is_sharded_resumed_and_loaded_without_its_code(tmp_path, corpus):
@@ -255,10 +225,7 @@ def test_a_users_objective_is_sharded_resumed_and_loaded_without_its_code(tmp_pa
     ("change", "message"),
     [
         (lambda view: view._replace(extras=jnp.zeros(())), r"view\.extras has the shape \(\)"),
-        (
-            lambda view: view._replace(layout=view.layout._replace(blocks=view.positions // 4)),
-            "unclear how to decode",
-        ),
+        (lambda view: view._replace(layout=view.layout._replace(blocks=view.positions // 4)), "unclear how to decode"),
     ],
 )
 def test_an_objective_that_breaks_the_protocol_is_told_how(tmp_path, corpus, change, message):
@@ -272,16 +239,9 @@ def test_a_run_of_non_finite_steps_stops_with_the_last_good_checkpoint(tmp_path,
 
     def corrupt(key, batch, context):
         view = base.corrupt(key, batch, context)
-        return view._replace(
-            weights=view.weights * jnp.where((context.step == 1) | (context.step >= 4), jnp.nan, 1)
-        )
+        return view._replace(weights=view.weights * jnp.where((context.step == 1) | (context.step >= 4), jnp.nan, 1))
 
-    changes = {
-        "train.steps": 20,
-        "train.max_skipped_in_a_row": 3,
-        "checkpoint.every": 1,
-        "checkpoint.keep": 1,
-    }
+    changes = {"train.steps": 20, "train.max_skipped_in_a_row": 3, "checkpoint.every": 1, "checkpoint.keep": 1}
     with pytest.raises(dlmjax.TrainingDiverged, match="step 7, after 3"):
         train(corpus, tmp_path, changes, objective=base._replace(corrupt=corrupt))
     assert [line["skipped_steps"] for line in read_metrics(tmp_path)] == [0, 1, 1, 1, 2, 3, 4]

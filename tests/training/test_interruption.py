@@ -7,19 +7,12 @@ import time
 import pytest
 
 import dlmjax
-
 from dlmjax.paths import as_path
 from dlmjax.workdir.checkpoints import saved_steps
 from dlmjax.workdir.record import read_record
 from tests.helpers import COMMAND, ONE_DEVICE, assert_trees_equal, read_metrics, tiny_flags
 
-CHANGES = {
-    "train.steps": 150,
-    "checkpoint.every": 20,
-    "eval.every": 40,
-    "eval.samples": 0,
-    "optimizer.ema_decay": 0.9,
-}
+CHANGES = {"train.steps": 150, "checkpoint.every": 20, "eval.every": 40, "eval.samples": 0, "optimizer.ema_decay": 0.9}
 
 
 def weights(workdir):
@@ -34,9 +27,7 @@ def environment(tmp_path_factory):
 @pytest.fixture(scope="module")
 def unbroken(tmp_path_factory, corpus, environment):
     workdir = tmp_path_factory.mktemp("unbroken")
-    subprocess.run(
-        [*COMMAND, *tiny_flags(corpus, workdir, CHANGES)], env=environment, check=True, timeout=300
-    )
+    subprocess.run([*COMMAND, *tiny_flags(corpus, workdir, CHANGES)], env=environment, check=True, timeout=300)
     return workdir
 
 

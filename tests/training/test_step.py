@@ -13,14 +13,7 @@ from dlmjax.models.params import bind
 from dlmjax.parallel.sharding import put_rows
 from dlmjax.training.optimizer import make_optimizer, make_schedule
 from dlmjax.training.step import Trainer
-from tests.helpers import (
-    CONTEXT,
-    assert_trees_close,
-    assert_trees_equal,
-    make_batch,
-    model_config,
-    random_params,
-)
+from tests.helpers import CONTEXT, assert_trees_close, assert_trees_equal, make_batch, model_config, random_params
 
 CUBE = {"data": 2, "fsdp": 2, "tensor": 2}
 # Rows differ in length, so a mean over shards or microbatches would differ from the global one.
@@ -29,12 +22,7 @@ BATCH = make_batch([[(1 + row % 7, row % 2), (row % 9 + 1, row % 9 // 2)] for ro
 
 def trainer_for(mesh=None, **changes):
     plain = Trainer(
-        model_config(),
-        objectives.pcd(),
-        CONTEXT,
-        optax.sgd(1.0),
-        lambda step: 1.0,
-        make_mesh(**mesh or {"data": 1}),
+        model_config(), objectives.pcd(), CONTEXT, optax.sgd(1.0), lambda step: 1.0, make_mesh(**mesh or {"data": 1})
     )
     return dataclasses.replace(plain, **changes)
 
@@ -86,8 +74,7 @@ def test_state_is_created_in_shards_and_donated(name):
 
 def test_noise_changes_with_the_step_and_the_seed():
     inputs = [
-        trainer_for(seed=seed).corrupt(BATCH, step, None).inputs
-        for seed, step in ((0, 0), (0, 1), (1, 0), (0, 0))
+        trainer_for(seed=seed).corrupt(BATCH, step, None).inputs for seed, step in ((0, 0), (0, 1), (1, 0), (0, 0))
     ]
     assert [bool((other == inputs[0]).all()) for other in inputs[1:]] == [False, False, True]
 
@@ -119,9 +106,7 @@ def test_the_moving_average_follows_its_ramp():
     (first, _), (second, _) = run(trainer_for(ema_decay=0.15), 2)
     start = random_params(model_config())
     np.testing.assert_allclose(first.ema["head"], 0.1 * start["head"] + 0.9 * first.params["head"], atol=1e-6)
-    np.testing.assert_allclose(
-        second.ema["head"], 0.15 * first.ema["head"] + 0.85 * second.params["head"], atol=1e-6
-    )
+    np.testing.assert_allclose(second.ema["head"], 0.15 * first.ema["head"] + 0.85 * second.params["head"], atol=1e-6)
 
 
 def first_update(settings, gradient):
@@ -133,9 +118,7 @@ def first_update(settings, gradient):
 def test_weight_decay_spares_the_norms(name):
     params = random_params(model_config())
     update = first_update(OptimizerSettings(name=name, weight_decay=0.5), optax.tree.zeros_like(params))
-    assert_trees_close(
-        (update["head"], update["layers"]["up"]), (-0.5 * params["head"], -0.5 * params["layers"]["up"])
-    )
+    assert_trees_close((update["head"], update["layers"]["up"]), (-0.5 * params["head"], -0.5 * params["layers"]["up"]))
     assert not update["layers"]["mlp_norm"].any()
 
 
@@ -150,18 +133,12 @@ def test_muon_orthogonalizes_each_layer_and_leaves_the_head_to_adam():
 def test_clipping_bounds_the_update_and_not_the_logged_norm():
     ((state, metrics),) = run(trainer_for(clip_norm=0.01))
     assert metrics["grad_norm"] > 1
-    assert optax.tree.norm(optax.tree.sub(state.params, random_params(model_config()))) == pytest.approx(
-        0.01, rel=1e-2
-    )
+    assert optax.tree.norm(optax.tree.sub(state.params, random_params(model_config()))) == pytest.approx(0.01, rel=1e-2)
 
 
 @pytest.mark.parametrize(
     ("name", "rates"),
-    [
-        ("cosine", [0.1, 1, 1, 0.55, 0.1, 0.1]),
-        ("wsd", [0.1, 1, 1, 1, 0.1, 0.1]),
-        ("constant", [0.1, 1, 1, 1, 1, 1]),
-    ],
+    [("cosine", [0.1, 1, 1, 0.55, 0.1, 0.1]), ("wsd", [0.1, 1, 1, 1, 0.1, 0.1]), ("constant", [0.1, 1, 1, 1, 1, 1])],
 )
 def test_schedules(name, rates):
     schedule = make_schedule(OptimizerSettings(schedule=name, learning_rate=1, warmup_steps=10), 110)

@@ -1,0 +1,35 @@
+"""A PCD model of GPT-2 small's depth and width, for a host with accelerators. Set `data.train`."""
+
+from ml_collections import ConfigDict
+
+import dlmjax
+
+
+def get_config() -> ConfigDict:
+    config = dlmjax.load_config()
+    config.data.tokenizer = "openai-community/gpt2"
+    config.data.seq_len = 1024
+    config.data.threads = 4
+
+    config.model.layers = 12
+    config.model.width = 768
+    config.model.heads = 12
+    config.model.qk_norm = True
+    config.model.tie_embeddings = True
+    config.model.scan = True
+    config.model.remat = True
+
+    config.optimizer.learning_rate = 3e-4
+    config.optimizer.warmup_steps = 2000
+    config.optimizer.ema_decay = 0.9999
+
+    config.train.steps = 100_000
+    config.train.batch_size = 512
+    config.train.microbatches = 4
+    config.mesh.data = 1
+    config.mesh.fsdp = -1
+
+    config.log.every = 50
+    config.eval.every = 2000
+    config.checkpoint.every = 2000
+    return config
