@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     from dlmjax import corruption, objectives, sampling
     from dlmjax.config.files import load_config
     from dlmjax.errors import TrainingDiverged, UsageError
+    from dlmjax.exporting import export
     from dlmjax.language_model import LanguageModel
     from dlmjax.loading import load
     from dlmjax.objectives.base import Objective
@@ -29,6 +30,7 @@ __all__ = [
     "View",
     "corruption",
     "document_positions",
+    "export",
     "load",
     "load_config",
     "make_mesh",
@@ -49,6 +51,7 @@ _HOMES = {
     "UsageError": "errors",
     "View": "types",
     "document_positions": "patterns",
+    "export": "exporting",
     "load": "loading",
     "load_config": "config.files",
     "make_mesh": "parallel.mesh",

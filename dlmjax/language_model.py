@@ -3,7 +3,7 @@
 import bisect
 import dataclasses
 import functools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
@@ -12,6 +12,7 @@ import numpy as np
 from jax.sharding import Mesh
 from jaxtyping import Array, Float
 
+from dlmjax.data.chat import ChatFormat, Message, checked_messages
 from dlmjax.data.tokenizer import Tokenizer
 from dlmjax.errors import UsageError
 from dlmjax.models.config import ModelConfig
@@ -22,7 +23,7 @@ from dlmjax.sampling.decode import decode
 from dlmjax.sampling.loop import Observer
 from dlmjax.sampling.program import ModelTraits
 
-Prompt = str | Sequence[int]
+Prompt = str | Sequence[int] | Sequence[Message]
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -34,8 +35,13 @@ class LanguageModel:
     tokenizer: Tokenizer = dataclasses.field(repr=False)
     pattern: Pattern
     mesh: Mesh = dataclasses.field(repr=False)
+    decoding: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    """The defaults of its family."""
+    published: bool = False
+    """Whether the weights are someone else's. They are then run as their own code runs them: a text prompt starts
+    with the tokenizer's BOS, and the head's spare rows keep their probability."""
 
-    def generate(self, prompts: str | Sequence[str], **decoding: Any) -> list[str]:
+    def generate(self, prompts: str | Sequence[Prompt], **decoding: Any) -> list[str]:
         """Returns each prompt's continuation. The keywords are those of `sample`."""
         return [sample.text for sample in self.sample(prompts, **decoding)]
 
@@ -48,6 +54,7 @@ class LanguageModel:
         prompts: str | Sequence[Prompt],
         *,
         suffixes: str | Sequence[Prompt] | None = None,
+        chat: bool = False,
         observer: Observer | None = None,
         **decoding: Any,
     ) -> list[Sample]:
@@ -56,11 +63,21 @@ class LanguageModel:
         Args:
           prompts: texts or lists of ids. An empty one gives an unconditional sample.
           suffixes: one for each prompt, to fill the gap between the two.
+          chat: take each prompt as a user's message, or as a list of messages, and answer it.
           observer: called on the host after every step, to display progress.
           **decoding: the fields of `dlmjax.sampling.Decoding`.
         """
-        options = Decoding.of(decoding)
-        prompt_ids = self._encode(prompts)
+        defaults = {name: value for name, value in self.decoding.items() if decoding.get(name) is None}
+        if decoding.get("threshold") is not None or (decoding.get("attention") or self.pattern.attention) == "causal":
+            defaults.pop("planner", None)  # Either of those chooses the planner.
+        options = Decoding.of(decoding | defaults)
+        prompts = [prompts] if isinstance(prompts, str) else prompts
+        if chat:
+            form = ChatFormat(self.tokenizer)
+            prompt_ids = [form.prompt(_as_messages(prompt, index)) for index, prompt in enumerate(prompts)]
+            options = dataclasses.replace(options, eos_ids=(*options.eos_ids, *form.end_of_turn()))
+        else:
+            prompt_ids = self._encode(prompts, with_start=self.published)
 
         def should_stop(index: int, tokens: list[int]) -> bool:
             text = self.tokenizer.decode_after(prompt_ids[index], tokens)
@@ -72,7 +89,7 @@ class LanguageModel:
             self.tokenizer.mask_id,
             self.tokenizer.eos_id,
             self.config.context_length,
-            unused_ids=tuple(range(self.tokenizer.vocab_size, self.config.vocab_size)),
+            unused_ids=() if self.published else tuple(range(self.tokenizer.vocab_size, self.config.vocab_size)),
         )
         samples = decode(
             bind(self.config, self.params),
@@ -80,7 +97,9 @@ class LanguageModel:
             self.mesh,
             prompt_ids,
             options,
-            suffixes=None if suffixes is None else self._encode(suffixes),
+            suffixes=None
+            if suffixes is None
+            else self._encode([suffixes] if isinstance(suffixes, str) else suffixes, with_start=False),
             should_stop=should_stop if options.stop_strings else None,
             observer=observer,
         )
@@ -109,9 +128,11 @@ class LanguageModel:
         with jax.set_mesh(self.mesh):
             return _logits(self.params, tokens.astype(np.int32), is_prefix, self.config, self.pattern)
 
-    def _encode(self, prompts: str | Sequence[Prompt]) -> list[Sequence[int]]:
-        prompts = [prompts] if isinstance(prompts, str) else prompts
-        return [self.tokenizer.encode(prompt) if isinstance(prompt, str) else prompt for prompt in prompts]
+    def _encode(self, prompts: Sequence[Any], with_start: bool) -> list[Any]:
+        def encode(text: str) -> list[int]:
+            return (self.tokenizer.start_ids if with_start else []) + self.tokenizer.encode(text)
+
+        return [encode(prompt) if isinstance(prompt, str) else prompt for prompt in prompts]
 
     def _with_text(self, sample: Sample, prompt: Sequence[int], stops: Sequence[str]) -> Sample:
         text = self.tokenizer.decode_after(prompt, sample.tokens)
@@ -127,6 +148,14 @@ class LanguageModel:
             lists = {name: value[:count] for name, value in vars(trace).items() if isinstance(value, list)}
             trace = dataclasses.replace(trace, **lists)  # type: ignore[arg-type]
         return Sample(tokens[:count], "stop", text, trace)
+
+
+def _as_messages(prompt: Prompt, index: int) -> list[Message]:
+    return (
+        [{"role": "user", "content": prompt}]
+        if isinstance(prompt, str)
+        else checked_messages(prompt, f"Prompt {index + 1}")
+    )
 
 
 @functools.partial(jax.jit, static_argnums=(3, 4))

@@ -4,17 +4,13 @@ import dataclasses
 from typing import Literal, cast
 
 import jax
-import jax.numpy as jnp
 from jax.sharding import Mesh
 
-from dlmjax.data.tokenizer_specs import read_tokenizer
 from dlmjax.errors import UsageError
 from dlmjax.language_model import LanguageModel
-from dlmjax.models.params import abstract_params, is_matrix
 from dlmjax.parallel.mesh import make_mesh
-from dlmjax.paths import PathLike, as_path
-from dlmjax.workdir.checkpoints import choose_step, has_part, restore_part
-from dlmjax.workdir.record import read_record
+from dlmjax.paths import PathLike
+from dlmjax.stored_model import StoredModel, decoding_defaults, find_model
 
 
 def load(
@@ -25,35 +21,30 @@ def load(
     dtype: str | None = None,
     mesh: Mesh | None = None,
 ) -> LanguageModel:
-    """Loads a workdir's model. It needs neither the training data nor a custom objective's code.
+    """Loads a model, with any adapters merged. A workdir needs neither its data nor a custom objective's code.
 
     Args:
-      model: the workdir.
-      step: which checkpoint; the newest by default.
-      weights: `raw`, or `ema` for the moving average.
-      dtype: `float32` or `bfloat16`; by default as the run's `model.dtype` says.
+      model: a workdir, a Hugging Face folder or a hub id.
+      step: which of a workdir's checkpoints; the newest by default.
+      weights: `raw`, or `ema` for a workdir's moving average.
+      dtype: `float32` or `bfloat16`. By default a run's `model.dtype`, or else `auto`.
       mesh: from `dlmjax.make_mesh`; by default every device holds the weights and takes a share of the rows.
     """
-    workdir = as_path(model)
-    record = read_record(workdir)
-    step = choose_step(workdir, step)
-    if weights not in ("raw", "ema"):
-        raise UsageError(f"weights must be raw or ema; got {weights!r}.")
-    if weights == "ema" and not has_part(workdir, step, "ema"):
-        raise UsageError(f"{workdir} kept no moving average: use raw weights, or train with optimizer.ema_decay.")
-    tokenizer = read_tokenizer(workdir)
-    if tokenizer.fingerprint != record.tokenizer:
-        raise UsageError(f"{workdir}/tokenizer.json is not the one that the model was trained with. Restore it.")
-    config = dataclasses.replace(record.model, dtype=compute_dtype(dtype or record.config["model"]["dtype"]))
-    mesh = make_mesh() if mesh is None else mesh
+    return load_stored(find_model(model, step, weights), dtype, mesh)
 
-    def stored_as(path: jax.tree_util.KeyPath, weight: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
-        # Matrices are cast at every use, so holding them in the compute type changes no result.
-        return weight.update(dtype=jnp.dtype(config.dtype)) if is_matrix(path) else weight
 
-    like = jax.tree.map_with_path(stored_as, abstract_params(config, mesh))
-    params = restore_part(workdir, step, "params" if weights == "raw" else "ema", like)
-    return LanguageModel(config, params, tokenizer, record.pattern, mesh)
+def load_stored(stored: StoredModel, dtype: str | None, mesh: Mesh | None) -> LanguageModel:
+    asked = dtype or (stored.run_config["model"]["dtype"] if stored.run_config else "auto")
+    config, mesh = dataclasses.replace(stored.config, dtype=compute_dtype(asked)), make_mesh() if mesh is None else mesh
+    return LanguageModel(
+        config,
+        stored.read_params(mesh, config.dtype),
+        stored.tokenizer,
+        stored.pattern,
+        mesh,
+        decoding=decoding_defaults(stored.hub_config, stored.pattern),
+        published=stored.published,
+    )
 
 
 def compute_dtype(asked: str) -> Literal["float32", "bfloat16"]:

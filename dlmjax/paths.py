@@ -2,7 +2,9 @@
 
 import json
 import os
+import re
 import warnings
+from collections.abc import Sequence
 from typing import Any
 
 from upath import UPath
@@ -55,3 +57,19 @@ def read_json(path: UPath) -> Any:
         raise UsageError(f"{path} is missing. Restore it from a copy.") from None
     except ValueError as error:
         raise UsageError(f"{path} is not valid JSON ({error}). Restore it from a copy.") from None
+
+
+def is_hub_id(text: str) -> bool:
+    """Whether a path that does not exist should be asked of the hub: it is OWNER/NAME, and OWNER is no folder."""
+    return bool(re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", text)) and not os.path.isdir(text.partition("/")[0])
+
+
+def download(repo: str, patterns: Sequence[str], mend: str) -> UPath:
+    """Returns the folder in Hugging Face's cache that holds a repository's matching files."""
+    import huggingface_hub  # Slow to import.
+
+    try:
+        return as_path(huggingface_hub.snapshot_download(repo, allow_patterns=list(patterns)))
+    except Exception as error:  # Each layer of the client has its own errors.
+        cause = str(error).strip().partition("\n")[0]
+        raise UsageError(f"{repo} does not exist here, and the hub did not give it ({cause}). {mend}") from None

@@ -10,7 +10,7 @@ from jaxtyping import Array, Bool, Int
 from dlmjax.errors import UsageError, suggestion
 from dlmjax.types import Layout
 
-Attention = Literal["bidirectional", "causal", "pcd", "block_causal"]
+Attention = Literal["bidirectional", "causal", "pcd", "block_causal", "pcd_blocks"]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -18,10 +18,10 @@ class Pattern:
     """How a model attends and where it predicts. A checkpoint records it, and decoding follows it.
 
     Attributes:
-      attention: `pcd` is a causal prefix followed by a continuation that sees all of itself.
+      attention: `pcd` is a causal prefix followed by a continuation that sees all of itself, and
+        `pcd_blocks` the same prefix followed by block-causal blocks.
       shift: position i is read from output i - 1. Causal models are always read so.
-      block_size: the blocks of `block_causal` attention, or the continuation window that a `pcd` model
-        was trained with.
+      block_size: of the blocks, or of the continuation window that a `pcd` model was trained with.
     """
 
     attention: Attention = "bidirectional"
@@ -32,34 +32,46 @@ class Pattern:
         if self.attention not in get_args(Attention):
             choices = suggestion(str(self.attention), get_args(Attention))
             raise UsageError(f"Unknown attention pattern {self.attention!r}. {choices}")
-        if self.attention == "block_causal" and not self.block_size:
-            raise UsageError("block_causal attention needs a block_size.")
+        if self.has_blocks and not self.block_size:
+            raise UsageError(f"{self.attention} attention needs a block_size.")
+
+    @property
+    def has_blocks(self) -> bool:
+        return self.attention in ("block_causal", "pcd_blocks")
+
+    @property
+    def has_prefix(self) -> bool:
+        return self.attention in ("pcd", "pcd_blocks")
 
     @property
     def reads_previous_output(self) -> bool:
         return self.shift or self.attention == "causal"
 
     def layout(self, segments: Int[Array, "B L"], is_prefix: Bool[Array, "B L"]) -> Layout:
-        """Lays documents out in this pattern. Only `pcd` reads `is_prefix`."""
-        if self.attention == "pcd":
-            return prefix_layout(segments, is_prefix)
-        positions = document_positions(segments)
-        if self.attention == "causal":
-            blocks = positions
-        elif self.attention == "block_causal" and self.block_size:
-            blocks = positions // self.block_size
-        else:
-            blocks = jnp.zeros_like(positions)
-        return Layout(segments, blocks, jnp.zeros(segments.shape, bool))
+        """Lays documents out in this pattern. Only the PCD patterns read `is_prefix`."""
+        is_causal = is_prefix if self.has_prefix else jnp.full(segments.shape, self.attention == "causal")
+        return prefix_layout(segments, is_causal, self.block_size if self.has_blocks else None)
 
 
-def prefix_layout(segments: Int[Array, "B L"], is_causal: Bool[Array, "B L"]) -> Layout:
-    """Gives position i of a document whose first p tokens are causal the block min(i, p).
+def prefix_layout(
+    segments: Int[Array, "B L"], is_causal: Bool[Array, "B L"], block_size: Array | int | None = None
+) -> Layout:
+    """Gives each of a document's first p tokens its own block, and the rest one block or blocks of `block_size`.
 
-    >>> prefix_layout(jnp.array([[1, 1, 1, 1, 2, 2]]), jnp.array([[1, 1, 0, 0, 0, 0]], bool)).blocks.tolist()
-    [[0, 1, 2, 2, 0, 0]]
+    >>> segments, is_causal = jnp.array([[1, 1, 1, 1, 1, 2]]), jnp.array([[1, 1, 0, 0, 0, 0]], bool)
+    >>> prefix_layout(segments, is_causal).blocks.tolist(), prefix_layout(segments, is_causal, 2).blocks.tolist()
+    ([[0, 1, 2, 2, 2, 0]], [[0, 1, 2, 2, 3, 0]])
     """
-    return Layout(segments, count_before(is_causal, segments), jnp.zeros(segments.shape, bool))
+    blocks = count_before(is_causal, segments)
+    if block_size is not None:
+        blocks += (document_positions(segments) - blocks) // block_size
+    return Layout(segments, blocks, jnp.zeros(segments.shape, bool))
+
+
+def two_streams(noisy: Array, clean: Array, positions: Array, layout: Layout) -> tuple[Array, Array, Layout]:
+    """Returns the inputs, positions and layout of [noisy; clean], where a noisy block sees the clean ones before it."""
+    first, second = (noisy, positions, layout._replace(noisy=~layout.noisy)), (clean, positions, layout)
+    return jax.tree.map(lambda *halves: jnp.concatenate(halves, axis=1), first, second)
 
 
 def document_starts(segments: Int[Array, "B L"]) -> Int[Array, "B L"]:

@@ -41,6 +41,7 @@ class View(NamedTuple):
     positions: Int[Array, "B L"]
     layout: Layout
     targets: Int[Array, "B L"]
+    """Of a [noisy; clean] input, these and the weights cover only the first half."""
     weights: Float[Array, "B L"]
     """Already divided by the global batch's counts, so microbatches and shards just add. 0 is unscored."""
     extras: Any = None

@@ -2,6 +2,7 @@ import functools
 import json
 import os
 import sys
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -14,6 +15,7 @@ from dlmjax.models.params import bind, init_params
 from dlmjax.types import Batch, Context
 
 EOS, MASK, VOCAB = 256, 257, 258
+FIXTURES = Path(__file__).parent / "fixtures"
 CONTEXT = Context(MASK, EOS, VOCAB)
 COMMAND = [sys.executable, "-m", "dlmjax"]
 ONE_DEVICE = os.environ | {"JAX_NUM_CPU_DEVICES": "1"}

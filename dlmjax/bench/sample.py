@@ -7,7 +7,8 @@ import jax
 import numpy as np
 
 from dlmjax.bench import workload
-from dlmjax.models.params import bind, init_params, is_matrix
+from dlmjax.models.params import bind, init_params
+from dlmjax.models.weights import is_matrix
 from dlmjax.parallel.mesh import make_mesh
 from dlmjax.patterns import Attention, Pattern
 from dlmjax.sampling import Decoding

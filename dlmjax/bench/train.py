@@ -1,5 +1,6 @@
 """The standard training workload: whole steps of the real trainer on 8 rows of 256 tokens."""
 
+import dataclasses
 import statistics
 from typing import Any
 
@@ -8,7 +9,8 @@ import numpy as np
 
 from dlmjax import objectives
 from dlmjax.bench import workload
-from dlmjax.config.settings import OptimizerSettings
+from dlmjax.config.settings import BalanceSettings, OptimizerSettings
+from dlmjax.models.config import ExpertConfig
 from dlmjax.parallel.mesh import make_mesh
 from dlmjax.parallel.sharding import put_rows
 from dlmjax.training.optimizer import make_optimizer, make_schedule
@@ -21,8 +23,11 @@ ROWS, LENGTH = 8, 256
 class TrainingWorkload:
     """Each call takes one step on new random tokens, with uniform prefix lengths."""
 
-    def __init__(self, objective: objectives.Objective, vocab_size: int = 50_257) -> None:
-        self.config, self._rng = workload.standard_model(vocab_size), np.random.default_rng(0)
+    def __init__(
+        self, objective: objectives.Objective, vocab_size: int = 50_257, experts: ExpertConfig | None = None
+    ) -> None:
+        self.config = dataclasses.replace(workload.standard_model(vocab_size), experts=experts)
+        self._rng = np.random.default_rng(0)
         optimizer, mesh = OptimizerSettings(), make_mesh(data=1)
         context = Context(mask_id=vocab_size - 1, eos_id=vocab_size - 2, vocab_size=vocab_size)
         self._trainer = Trainer(
@@ -33,9 +38,10 @@ class TrainingWorkload:
             make_schedule(optimizer, 1000),
             mesh,
             clip_norm=optimizer.clip_norm,
+            bias_rate=BalanceSettings().bias_rate,
         )
         with jax.set_mesh(mesh):
-            self._state = self._trainer.init(None)
+            self._state = self._trainer.init()
         self._scored: list[int] = []
 
     def __call__(self) -> None:

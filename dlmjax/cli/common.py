@@ -7,30 +7,35 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from dlmjax.language_model import LanguageModel
+    from dlmjax.stored_model import StoredModel
 
-READ_OPTIONS = ("format", "split_text", "text_field", "prompt_field", "response_field")
+_FIELDS = ("text", "prompt", "context", "response", "messages")
+READ_OPTIONS = ("format", "split_text", "chat_template", *(f"{field}_field" for field in _FIELDS))
 
 
 def add_json_argument(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="write one JSON document to standard output")
 
 
-def add_model_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("model", metavar="MODEL", help="the workdir of a run")
+def add_model_arguments(parser: argparse.ArgumentParser, sharding: bool = True) -> None:
+    parser.add_argument("model", metavar="MODEL", help="a workdir, a Hugging Face folder or a hub id")
     group = parser.add_argument_group("loading")
     group.add_argument("--step", type=int, help="which checkpoint (default: the newest)")
     group.add_argument("--weights", choices=["raw", "ema"], default="raw")
-    group.add_argument("--dtype", choices=["float32", "bfloat16"], help="default: as the run's model.dtype")
+    group.add_argument("--dtype", choices=["float32", "bfloat16"])
+    if not sharding:
+        return
     group.add_argument("--fsdp", type=positive, default=1, help="devices to split the weights' width over")
     group.add_argument("--tensor", type=positive, default=1, help="devices to split heads and vocabulary over")
 
 
-def load_model(args: argparse.Namespace) -> "LanguageModel":
-    from dlmjax.loading import load
+def load_model(args: argparse.Namespace) -> tuple["StoredModel", "LanguageModel"]:
+    from dlmjax.loading import load_stored
     from dlmjax.parallel.mesh import make_mesh
+    from dlmjax.stored_model import find_model
 
-    mesh = make_mesh(fsdp=args.fsdp, tensor=args.tensor)
-    return load(args.model, step=args.step, weights=args.weights, dtype=args.dtype, mesh=mesh)
+    stored = find_model(args.model, args.step, args.weights)
+    return stored, load_stored(stored, args.dtype, make_mesh(fsdp=args.fsdp, tensor=args.tensor))
 
 
 def add_reading_arguments(parser: argparse.ArgumentParser) -> None:
@@ -39,8 +44,13 @@ def add_reading_arguments(parser: argparse.ArgumentParser) -> None:
     group.add_argument(
         "--split-text", choices=["file", "paragraph", "line"], help="what a document is in a text file (default: file)"
     )
-    for field in ("text", "prompt", "response"):
-        group.add_argument(f"--{field}-field", metavar="NAME", help=f"default: {field}")
+    for field in _FIELDS:
+        group.add_argument(f"--{field}-field", metavar="NAME", help=f"the field that holds the {field}")
+    group.add_argument(
+        "--chat-template",
+        action=argparse.BooleanOptionalAction,
+        help="render pairs with the tokenizer's template, if it has one (default: yes)",
+    )
 
 
 def given(args: argparse.Namespace, names: tuple[str, ...]) -> dict[str, Any]:

@@ -17,6 +17,8 @@ from dlmjax.cli.common import (
 )
 from dlmjax.errors import UsageError
 
+_SEQ_LEN = 1024
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_model_arguments(parser)
@@ -33,7 +35,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="R",
         help="give this share of each document; 0 is the unconditional bound (default: its prompt, or a uniform split)",
     )
-    parser.add_argument("--seq-len", type=positive, metavar="N", help="default: as in training")
+    parser.add_argument("--seq-len", type=positive, metavar="N", help=f"default: as in training, or {_SEQ_LEN}")
     parser.add_argument("--pack", action=argparse.BooleanOptionalAction, help="default: as in training")
     parser.add_argument("--separate-documents", action=argparse.BooleanOptionalAction, help="default: as in training")
     parser.add_argument("--max-rows", type=positive, metavar="N", help="score a random sample of rows (default: all)")
@@ -47,21 +49,23 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     if args.seed < 0:
         raise UsageError(f"--seed cannot be negative; got {args.seed}.")
-    model = load_model(args)
+    stored, model = load_model(args)
 
     from dlmjax.config.parsing import parse_settings
     from dlmjax.display.console import Terminal
     from dlmjax.evaluation.likelihood import continuation_bound
     from dlmjax.paths import as_path
     from dlmjax.training.corpora import open_validation
-    from dlmjax.workdir.checkpoints import choose_step
-    from dlmjax.workdir.record import read_record
 
-    terminal, workdir = Terminal(), as_path(args.model)
-    changes = given(args, (*READ_OPTIONS, "seq_len", "pack", "separate_documents"))
+    if stored.run_config is None and not args.data:
+        raise UsageError(f"{args.model} is not a workdir, so it has no validation data. Give --data.")
+    terminal, changes = Terminal(), given(args, (*READ_OPTIONS, "seq_len", "pack", "separate_documents"))
     if args.data:
         changes = {"valid": args.data, "format": None} | changes
-    data = parse_settings({"data": read_record(workdir).config["data"] | changes}).data
+    trained = (
+        stored.run_config["data"] if stored.run_config else {"seq_len": min(_SEQ_LEN, model.config.context_length)}
+    )
+    data = parse_settings({"data": trained | changes}).data
     if data.seq_len > model.config.context_length:
         terminal.say(
             f"Note: rows of {data.seq_len} tokens are longer than the model's context of {model.config.context_length}."
@@ -81,7 +85,7 @@ def run(args: argparse.Namespace) -> None:
         canvas = {key: getattr(data, key) for key in ("seq_len", "pack", "separate_documents", "eos_fill")}
         source = {
             "model": args.model,
-            "step": choose_step(workdir, args.step),
+            "step": stored.step,
             "weights": args.weights,
             "dtype": model.config.dtype,
         }

@@ -6,10 +6,10 @@ import sys
 from collections.abc import Sequence
 
 import dlmjax
-from dlmjax.cli import bench, evaluate, prepare, sample, train
+from dlmjax.cli import bench, evaluate, export, prepare, sample, train
 from dlmjax.errors import TrainingDiverged, UsageError
 
-_COMMANDS = {"train": train, "prepare": prepare, "sample": sample, "eval": evaluate, "bench": bench}
+_COMMANDS = {"train": train, "prepare": prepare, "sample": sample, "eval": evaluate, "export": export, "bench": bench}
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -19,6 +19,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     inputs.add_argument(
         "--suffix", nargs="+", action="extend", metavar="TEXT", help="fill the gap before this; one for each prompt"
     )
+    inputs.add_argument(
+        "--chat", action="store_true", help="answer each prompt as a user's message, in the chat template"
+    )
     inputs.add_argument("--samples", type=positive, default=1, metavar="N", help="for each prompt")
 
     # A flag that is left out stays out of `args`, so that the library's default applies.
@@ -36,7 +39,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     flag("--guidance", type=float, metavar="G", help="classifier-free guidance")
     flag("--seed", type=int)
     flag("--cache", help="auto (default), exact, none, or the approximate prefix or dual")
-    flag("--attention", help="override the model's pattern: bidirectional, pcd, block_causal or causal")
+    flag("--attention", help="override the model's pattern: bidirectional, pcd, block_causal, pcd_blocks or causal")
     flag("--join-blocks", action=argparse.BooleanOptionalAction, help="a finished block joins PCD's causal prefix")
     flag("--suppress-eos", action="store_true", help="never draw EOS")
     flag("--stop-at-eos", action=argparse.BooleanOptionalAction, help="default: yes")
@@ -66,7 +69,7 @@ def run(args: argparse.Namespace) -> None:
     pairs = read_prompts(args.prompt, args.suffix, args.prompts)
     prompts = [prompt for prompt, _ in pairs for _ in range(args.samples)]
     suffixes = [suffix for _, suffix in pairs for _ in range(args.samples)]
-    model = load_model(args)
+    _, model = load_model(args)
 
     from dlmjax.display.watch import Watcher
     from dlmjax.sampling import Decoding
@@ -74,7 +77,7 @@ def run(args: argparse.Namespace) -> None:
     decoding = {field.name: getattr(args, field.name) for field in dataclasses.fields(Decoding) if field.name in args}
     watcher = Watcher(model.tokenizer, prompts, suffixes, Terminal().console) if args.watch else None
     with watcher or contextlib.nullcontext():
-        samples = model.sample(prompts, suffixes=suffixes, observer=watcher, **decoding)
+        samples = model.sample(prompts, suffixes=suffixes, chat=args.chat, observer=watcher, **decoding)
 
     if args.json:
         records = [
@@ -85,6 +88,7 @@ def run(args: argparse.Namespace) -> None:
         print_json({"model": args.model, "settings": decoding, "samples": records})
         return
     text = "\n\n---\n\n".join(
-        prompt + sample.text + suffix for prompt, suffix, sample in zip(prompts, suffixes, samples, strict=True)
+        (sample.text if args.chat else prompt + sample.text + suffix)
+        for prompt, suffix, sample in zip(prompts, suffixes, samples, strict=True)
     )
     print(printable(text) if sys.stdout.isatty() else text)

@@ -14,6 +14,8 @@ from pydantic import (
     PositiveInt,
 )
 
+from dlmjax.models.config import LoraTarget
+
 
 def _as_text(value: Any) -> Any:
     return os.fspath(value) if isinstance(value, os.PathLike) else value
@@ -57,11 +59,46 @@ class DataSettings(Group):
     prefix: PrefixSettings = PrefixSettings()
     format: Literal["text", "jsonl", "parquet"] | None = None
     split_text: Literal["file", "paragraph", "line"] = "file"
-    text_field: str = "text"
-    prompt_field: str = "prompt"
-    response_field: str = "response"
+    text_field: str | None = None
+    prompt_field: str | None = None
+    context_field: str | None = None
+    response_field: str | None = None
+    messages_field: str | None = None
+    chat_template: bool = True
+    overlong: Literal["drop", "truncate", "error"] = "drop"
     cache_dir: Location | None = None
     threads: NonNegativeInt = 1
+
+
+class ExpertSettings(Group):
+    count: NonNegativeInt = 0
+    width: PositiveInt = 256
+    top_k: PositiveInt = 2
+    groups: PositiveInt = 1
+    top_groups: PositiveInt = 1
+    shared: NonNegativeInt = 0
+    dense_layers: NonNegativeInt = 0
+    scale: PositiveFloat = 1.0
+    normalize: bool = True
+
+
+class BalanceSettings(Group):
+    bias_rate: NonNegativeFloat = 1e-3
+    loss_weight: NonNegativeFloat = 0.0
+
+
+class LoraSettings(Group):
+    rank: NonNegativeInt = 0
+    alpha: PositiveFloat = 32.0
+    targets: Annotated[tuple[LoraTarget, ...], BeforeValidator(_as_tuple), Field(min_length=1)] = (
+        "query",
+        "key",
+        "value",
+        "output",
+        "gate",
+        "up",
+        "down",
+    )
 
 
 class ModelSettings(Group):
@@ -74,9 +111,12 @@ class ModelSettings(Group):
     vocab_size: PositiveInt | None = None
     context_length: PositiveInt | None = None
     qk_norm: bool = False
+    qkv_bias: bool = False
     tie_embeddings: bool = False
     rope_theta: PositiveFloat = 10_000.0
+    rotary_share: Share = 1.0
     norm_eps: PositiveFloat = 1e-6
+    experts: ExpertSettings = ExpertSettings()
     dtype: Literal["auto", "float32", "bfloat16"] = "auto"
     scan: bool = False
     remat: bool = False
@@ -99,8 +139,15 @@ class PcdSettings(Group):
     mix: MixSettings = MixSettings()
 
 
+class BlockSettings(Group):
+    size: PositiveInt = 32
+    earlier_sizes: tuple[tuple[PositiveInt, PositiveInt], ...] = ()
+    t_per_block: bool = True
+    pcd: bool = False
+
+
 class ObjectiveSettings(Group):
-    name: Literal["pcd", "masked", "ar", "custom"] = "pcd"
+    name: Literal["pcd", "masked", "ar", "block", "custom"] = "pcd"
     custom: Any = Field(default=None, exclude=True)
     """An `Objective`. Code is never stored: the workdir records only the name `custom`."""
     schedule: Literal["linear", "cosine", "polynomial"] = "linear"
@@ -110,6 +157,7 @@ class ObjectiveSettings(Group):
     shift: bool = False
     score_prompt: bool = False
     pcd: PcdSettings = PcdSettings()
+    block: BlockSettings = BlockSettings()
 
 
 class OptimizerSettings(Group):
@@ -168,6 +216,8 @@ class Settings(Group):
     from_step: NonNegativeInt | None = None
     data: DataSettings = DataSettings()
     model: ModelSettings = ModelSettings()
+    lora: LoraSettings = LoraSettings()
+    balance: BalanceSettings = BalanceSettings()
     objective: ObjectiveSettings = ObjectiveSettings()
     optimizer: OptimizerSettings = OptimizerSettings()
     train: TrainSettings = TrainSettings()

@@ -6,16 +6,20 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
 T_RANGE = (1e-3, 1.0)
+_GOLDEN_RATIO = (5**0.5 - 1) / 2
 
 
-def draw_times(key: PRNGKeyArray, rows: int, t_range: tuple[float, float] = T_RANGE) -> Float[Array, "B 1"]:
+def draw_times(
+    key: PRNGKeyArray, rows: int, t_range: tuple[float, float] = T_RANGE, turns: Array | int = 0
+) -> Float[Array, "B #L"]:
     """Draws one t a row: each is uniform, and every run of neighbouring rows spans the whole range.
 
-    That lowers the loss's variance, and gives each device about as many masks as the others.
+    That lowers the loss's variance, and gives each device about as many masks as the others. `turns` can
+    number the blocks of each row, [B, L], to spread their times out as well.
     """
     low, high = t_range
-    spread = (jnp.asarray(van_der_corput(rows)) + jax.random.uniform(key)) % 1.0
-    return (low + (high - low) * spread)[:, None]
+    spread = (jnp.asarray(van_der_corput(rows))[:, None] + jax.random.uniform(key) + turns * _GOLDEN_RATIO % 1.0) % 1.0
+    return low + (high - low) * spread
 
 
 def draw_masks(key: PRNGKeyArray, maskable: Bool[Array, "B L"], rate: Array) -> Bool[Array, "B L"]:

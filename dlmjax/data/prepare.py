@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import hashlib
 from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
@@ -9,6 +10,7 @@ from typing import NamedTuple
 import numpy as np
 from upath import UPath
 
+from dlmjax.data.chat import ChatFormat
 from dlmjax.data.readers import Piece
 from dlmjax.data.sources import RawCorpus
 from dlmjax.data.store import FORMAT_VERSION, INDEX_DTYPE, Manifest, digest, read_manifests, shard_file
@@ -29,7 +31,15 @@ class _Encoded(NamedTuple):
 
 def stamp_of(corpus: RawCorpus, tokenizer: Tokenizer) -> str:
     """Changes whenever preparing again might give other tokens."""
-    return digest([FORMAT_VERSION, corpus.stamps(), dataclasses.asdict(corpus.options), tokenizer.fingerprint])
+    return digest(
+        [
+            FORMAT_VERSION,
+            corpus.stamps(),
+            dataclasses.asdict(corpus.options),
+            tokenizer.fingerprint,
+            tokenizer.chat_template,
+        ]
+    )
 
 
 def prepare(
@@ -51,7 +61,7 @@ def prepare(
         pairs=False,
         dtype=dtype.str,
         tokenizer=tokenizer.fingerprint,
-        inputs=digest([corpus.sizes(), dataclasses.asdict(corpus.options)]),
+        inputs=digest([corpus.sizes(), dataclasses.asdict(corpus.options), tokenizer.chat_template]),
         stamp=stamp_of(corpus, tokenizer),
         sha256="",
     )
@@ -118,17 +128,19 @@ def _removed_on_failure(folder: UPath, *files: UPath) -> Iterator[None]:
 
 def _encode(corpus: RawCorpus, pieces: Iterable[Piece], tokenizer: Tokenizer) -> Iterator[_Encoded]:
     eos = np.array([tokenizer.eos_id])
-    written, kinds = 0, set()
+    written, kinds, chat = 0, set(), functools.cache(lambda: ChatFormat(tokenizer))
     for group in _groups(pieces):
-        kinds |= {piece.prompt is not None for piece in group}
+        kinds |= {piece.is_example for piece in group}
         if len(kinds) > 1:
             raise UsageError(
-                f"{corpus.name} mixes running text with prompt/response pairs. Prepare each kind on its own, "
+                f"{corpus.name} mixes running text with pairs or chats. Prepare each kind on its own, "
                 "and list both in data.train."
             )
         pairs = True in kinds
-        texts = tokenizer.encode_batch([piece.text for piece in group])
-        prompts = tokenizer.encode_batch([piece.prompt or "" for piece in group]) if pairs else [eos[:0]] * len(group)
+        if pairs:
+            prompts, texts = zip(*_encode_examples(group, tokenizer, chat(), corpus.options.chat_template), strict=True)
+        else:
+            prompts, texts = (eos[:0],) * len(group), tuple(tokenizer.encode_batch([piece.text for piece in group]))
         parts, index = [], []
         for piece, prompt, text in zip(group, prompts, texts, strict=True):
             parts += [prompt, text]
@@ -140,13 +152,33 @@ def _encode(corpus: RawCorpus, pieces: Iterable[Piece], tokenizer: Tokenizer) ->
         yield _Encoded(np.concatenate(parts), np.array(index, INDEX_DTYPE), pairs)
 
 
+def _encode_examples(
+    pieces: Iterable[Piece], tokenizer: Tokenizer, chat: ChatFormat, pairs_as_chats: bool
+) -> Iterator[tuple[np.ndarray, ...]]:
+    """Yields each example's prompt and response. A pair is a chat of two turns if the tokenizer has a template."""
+    for piece in pieces:
+        if piece.prompt is not None and not (pairs_as_chats and tokenizer.chat_template):
+            yield tuple(tokenizer.encode_batch([piece.prompt, piece.text]))
+            continue
+        earlier = piece.earlier_turns or [{"role": "user", "content": piece.prompt or ""}]
+        try:
+            yield tuple(
+                np.array(ids, np.int32)
+                for ids in chat.example([*earlier, {"role": "assistant", "content": piece.text}])
+            )
+        except UsageError as error:
+            raise UsageError(f"{piece.place}: {error}") from None
+
+
 def _groups(pieces: Iterable[Piece]) -> Iterator[list[Piece]]:
     """Gathers enough text to keep the tokenizer's threads busy, and no more."""
     group: list[Piece] = []
     characters = 0
     for piece in pieces:
         group.append(piece)
-        characters += len(piece.text) + len(piece.prompt or "")
+        characters += (
+            len(piece.text) + len(piece.prompt or "") + sum(len(turn["content"]) for turn in piece.earlier_turns or ())
+        )
         if characters >= _GROUP_CHARACTERS or len(group) >= _GROUP_PIECES:
             yield group
             group, characters = [], 0

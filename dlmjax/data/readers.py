@@ -6,11 +6,12 @@ import dataclasses
 import io
 import json
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import IO, Any, Literal, NamedTuple
 
 from upath import UPath
 
+from dlmjax.data.chat import Message, checked_messages
 from dlmjax.data.files import DAMAGED_STREAM, Format, format_of, open_bytes
 from dlmjax.errors import UsageError
 
@@ -20,16 +21,29 @@ _LAST_WORD_START = re.compile(r".*\S(?= \S)", re.DOTALL)
 _LAST_LINE_START = re.compile(r".*\S\n(?=\S)", re.DOTALL)
 _NOT_TEXT = re.compile("[\ud800-\udfff]")
 
+_ROLES = ("text", "prompt", "context", "response", "messages")
+_RECORD_KINDS = (
+    {"text": "text"},
+    {"messages": "messages"},
+    {"prompt": "prompt", "response": "response"},
+    {"prompt": "question", "response": "answer"},
+    {"prompt": "instruction", "context": "context", "response": "response"},
+    {"prompt": "instruction", "context": "input", "response": "output"},
+)
+
 
 @dataclasses.dataclass(frozen=True)
 class ReadOptions:
-    """How to read raw files. A record is running text if it has `text_field`, and otherwise a pair."""
+    """How to read raw files. See the `data` keys of the same names in docs/configuration.md."""
 
     format: Format | None = None
     split_text: Literal["file", "paragraph", "line"] = "file"
-    text_field: str = "text"
-    prompt_field: str = "prompt"
-    response_field: str = "response"
+    text_field: str | None = None
+    prompt_field: str | None = None
+    context_field: str | None = None
+    response_field: str | None = None
+    messages_field: str | None = None
+    chat_template: bool = True
 
 
 class Piece(NamedTuple):
@@ -39,6 +53,14 @@ class Piece(NamedTuple):
     ends_document: bool = True
     prompt: str | None = None
     """Set for a pair, whose `text` is the response."""
+    earlier_turns: Sequence[Message] | None = None
+    """Set for an assistant's turn in a conversation."""
+    place: str = ""
+    """The file and line of a pair or turn, whose rendering may yet fail."""
+
+    @property
+    def is_example(self) -> bool:
+        return self.prompt is not None or self.earlier_turns is not None
 
 
 def read_file(path: UPath, options: ReadOptions) -> Iterator[Piece]:
@@ -171,7 +193,7 @@ def _read_parquet(path: UPath, options: ReadOptions) -> Iterator[Piece]:
     try:
         with path.open("rb") as raw:
             file = pyarrow.parquet.ParquetFile(raw, buffer_size=1 << 20, pre_buffer=False)
-            columns = _fields_to_read(file.schema_arrow.names, str(path), options)
+            columns = list(_fields_to_read(file.schema_arrow.names, str(path), options).values())
             batches = file.iter_batches(batch_size=64, columns=columns, use_threads=False)
             for number, record in enumerate((row for batch in batches for row in batch.to_pylist()), 1):
                 yield from _read_record(record, f"{path}, row {number}", options)
@@ -180,20 +202,38 @@ def _read_parquet(path: UPath, options: ReadOptions) -> Iterator[Piece]:
 
 
 def _read_record(record: Mapping[str, Any], place: str, options: ReadOptions) -> Iterator[Piece]:
-    texts = [string_field(record, field, place) for field in _fields_to_read(list(record), place, options)]
-    if len(texts) == 1:
-        yield from cut_document(texts)
+    fields = _fields_to_read(list(record), place, options)
+    if "text" in fields:
+        yield from cut_document([string_field(record, fields["text"], place)])
+    elif "messages" in fields:
+        turns = checked_messages(record[fields["messages"]], place)
+        answers = [index for index, turn in enumerate(turns) if turn["role"] == "assistant" and index]
+        if not answers:
+            raise UsageError(f"{place}: no turn of the conversation is an answer with the role 'assistant'.")
+        contents = [string_field(turn, "content", place) for turn in turns]
+        yield from (Piece(contents[index], earlier_turns=turns[:index], place=place) for index in answers)
     else:
-        yield Piece(texts[1], prompt=texts[0])
+        prompt = string_field(record, fields["prompt"], place)
+        if "context" in fields and record[fields["context"]]:
+            prompt += "\n\n" + string_field(record, fields["context"], place)
+        yield Piece(string_field(record, fields["response"], place), prompt=prompt, place=place)
 
 
-def _fields_to_read(fields: list[str], place: str, options: ReadOptions) -> list[str]:
-    if options.text_field in fields:
-        return [options.text_field]
-    if options.prompt_field in fields and options.response_field in fields:
-        return [options.prompt_field, options.response_field]
+def _fields_to_read(fields: list[str], place: str, options: ReadOptions) -> dict[str, str]:
+    """Maps roles to a record's fields, by the first kind of record that it fits. Named fields narrow the kinds."""
+    named = {role: name for role in _ROLES if (name := getattr(options, f"{role}_field"))}
+    kinds = [kind | named for kind in _RECORD_KINDS if set(named) <= {*kind, *(["context"] * ("prompt" in kind))}]
+    if not kinds:
+        raise UsageError(
+            f"The fields named for {' and '.join(named)} belong to different kinds of record. Name one kind's."
+        )
+    for kind in kinds:
+        if all(name in fields for role, name in kind.items() if role != "context" or role in named):
+            return {role: name for role, name in kind.items() if name in fields}
+    wanted = dict.fromkeys(
+        " with ".join(repr(name) for role, name in kind.items() if role != "context" or role in named) for kind in kinds
+    )
     raise UsageError(
-        f"{place}: there is no field {options.text_field!r}, nor both {options.prompt_field!r} and "
-        f"{options.response_field!r}; its fields are {fields[:20]}. Name the right one with --text-field, or "
-        "--prompt-field and --response-field (data.text_field and so on in a config)."
+        f"{place}: there is no field {', nor '.join(wanted)}; its fields are {fields[:20]}. Name the right ones with "
+        "--text-field, --messages-field, or --prompt-field and --response-field (or the data.*_field keys)."
     )

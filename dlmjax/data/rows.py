@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Sequence
-from typing import NamedTuple, Protocol
+from typing import Literal, NamedTuple, Protocol
 
 import numpy as np
 
@@ -18,6 +18,7 @@ class RowOptions:
     pack: bool = True
     separate_documents: bool = True
     eos_fill: bool = True
+    overlong: Literal["drop", "truncate", "error"] = "drop"
 
 
 class Row(NamedTuple):
@@ -39,7 +40,7 @@ class Rows(Protocol):
 class PackedRows:
     """Consecutive windows of the stream. A piece that a window cuts counts as a document."""
 
-    dropped = 0
+    overlong = 0
 
     def __init__(self, selection: Selection, options: RowOptions, eos_id: int) -> None:
         self._selection, self._options, self._eos_id = selection, options, eos_id
@@ -59,15 +60,20 @@ class PackedRows:
 
 
 class DocumentRows:
-    """One document a row. Long running text takes several rows, and a pair that is too long is dropped."""
+    """One document a row. Long running text takes several rows, and a long pair goes by `overlong`."""
 
     def __init__(self, selection: Selection, options: RowOptions, eos_id: int) -> None:
         self._selection, self._options, self._eos_id = selection, options, eos_id
         self._documents = selection.documents()
         rows = -(-self._documents.lengths // options.seq_len)
-        if selection.store.pairs:
-            rows[rows > 1] = 0
-        self.dropped = int(np.sum(rows == 0))
+        self.overlong = int(np.sum(rows > 1)) if selection.store.pairs else 0
+        if self.overlong and options.overlong == "error":
+            raise UsageError(
+                f"{self.overlong:,} example(s) are longer than data.seq_len={options.seq_len}; the longest has "
+                f"{self._documents.lengths.max()} tokens. Raise it, or set data.overlong to drop or truncate."
+            )
+        if self.overlong:
+            rows[rows > 1] = options.overlong == "truncate"
         self._first_rows = np.concatenate([[0], np.cumsum(rows)])
         if not len(self):
             raise UsageError(
@@ -83,6 +89,10 @@ class DocumentRows:
         document = np.searchsorted(self._first_rows, index, "right") - 1
         start, size, prompt_length = (int(field[document]) for field in self._documents)
         skipped = int(index - self._first_rows[document]) * length
+        if self._selection.store.pairs and size > length:
+            # The prompt's start goes first, down to half a row, and then the response's end.
+            skipped = min(size - length, max(0, prompt_length - length // 2))
+            prompt_length -= skipped
         read = self._selection.read(start + skipped, start + min(size, skipped + length))
         tokens = np.full(length, self._eos_id, np.int32)
         tokens[: len(read)] = read

@@ -54,9 +54,11 @@ class RawCorpus:
             # What a short file leaves unused passes to the files after it.
             floor = characters - characters // (len(parts) - done)
             for piece in self._read(part):
-                for text in filter(None, (piece.prompt, piece.text)):
+                for text in filter(
+                    None, (piece.prompt, piece.earlier_turns and piece.earlier_turns[-1]["content"], piece.text)
+                ):
                     characters -= len(text)
-                    yield text
+                    yield str(text)
                 if characters <= floor:
                     break
 

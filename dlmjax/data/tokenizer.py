@@ -5,7 +5,8 @@ import hashlib
 import itertools
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 import tokenizers
@@ -22,8 +23,19 @@ _PROBE = "The 12345 naïve Cafés,\n\n\t  weren't 中文 \U0001f642 unbelievably
 class Tokenizer:
     """Turns text into ids and back. Text that spells a special token stays text."""
 
-    def __init__(self, backend: tokenizers.Tokenizer, eos_token: str = EOS, mask_token: str = MASK) -> None:
-        """Takes over `backend`, and gives it new ids for whichever of the two tokens it lacks."""
+    def __init__(
+        self,
+        backend: tokenizers.Tokenizer,
+        eos_token: str = EOS,
+        mask_token: str = MASK,
+        settings: Mapping[str, Any] | None = None,
+    ) -> None:
+        """Takes over `backend`, and gives it new ids for whichever of the two tokens it lacks.
+
+        `settings` are those of its tokenizer_config.json, such as the chat template.
+        """
+        self.added_mask = backend.token_to_id(mask_token) is None
+        self._settings = dict(settings or {})
         backend.no_truncation()
         backend.no_padding()
         backend.add_special_tokens([eos_token, mask_token])
@@ -77,11 +89,45 @@ class Tokenizer:
             lengths[index] = 0 if added.special else len(added.content.encode())
         return lengths
 
-    def save(self, folder: UPath) -> None:
-        """Writes the two files that `transformers.AutoTokenizer` reads."""
-        write_whole(folder / "tokenizer.json", self._backend.to_str())
-        settings = {"eos_token": self.eos_token, "mask_token": self.mask_token}
-        write_json(folder / "tokenizer_config.json", {"tokenizer_class": "PreTrainedTokenizerFast", **settings})
+    @functools.cached_property
+    def special_ids(self) -> dict[str, int]:
+        added = self._backend.get_added_tokens_decoder()
+        return {token.content: index for index, token in added.items() if token.special}
+
+    @property
+    def start_ids(self) -> list[int]:
+        """The tokens, such as BOS, that Hugging Face's code puts before a text."""
+        encoding = self._backend.encode("a")
+        return encoding.ids[: encoding.special_tokens_mask.index(0)]
+
+    @property
+    def chat_template(self) -> str | None:
+        template = self._settings.get("chat_template")
+        if isinstance(template, list):
+            return next((entry["template"] for entry in template if entry["name"] == "default"), None)
+        return template
+
+    @property
+    def named_tokens(self) -> dict[str, str]:
+        """The spellings of `bos_token`, `eos_token` and the like, which a chat template may use."""
+        named = {
+            key: value for key, value in self._settings.items() if key.endswith("_token") and isinstance(value, str)
+        }
+        return named | {"eos_token": self.eos_token, "mask_token": self.mask_token}
+
+    def save(self, folder: UPath, with_mask: bool = True) -> None:
+        """Writes the two files that `transformers.AutoTokenizer` reads. Leave the mask out if the model has none."""
+        text, settings = self._backend.to_str(), self._settings | self.named_tokens
+        # These describe a class that we do not write, or would go stale beside tokenizer.json's own list.
+        for key in ("auto_map", "added_tokens_decoder", "name_or_path"):
+            settings.pop(key, None)
+        if not with_mask and self.mask_token == MASK and self.mask_id == self.vocab_size - 1:
+            spec = json.loads(text)
+            spec["added_tokens"] = [token for token in spec["added_tokens"] if token["id"] != self.mask_id]
+            text = json.dumps(spec, ensure_ascii=False)
+            del settings["mask_token"]
+        write_whole(folder / "tokenizer.json", text)
+        write_json(folder / "tokenizer_config.json", settings | {"tokenizer_class": "PreTrainedTokenizerFast"})
 
     @functools.cached_property
     def _is_bytes(self) -> bool:
@@ -104,3 +150,25 @@ class Tokenizer:
                 f"{text[:60]!r}. Use one whose EOS and mask tokens differ from its unknown token."
             )
         return np.array(ids, np.int32)
+
+
+class MissingTokenizer(Tokenizer):
+    """Stands in for that of a folder of bare weights, which can then be run on ids."""
+
+    def __init__(self, folder: UPath, vocab_size: int, eos_id: int | None, mask_id: int | None) -> None:
+        self._folder, self.vocab_size, self.added_mask = folder, vocab_size, mask_id is None
+        self.mask_id = vocab_size if mask_id is None else mask_id
+        self.eos_id = vocab_size + 1 if eos_id is None else eos_id
+
+    def decode(self, ids: Sequence[int]) -> str:
+        return ""
+
+    def save(self, folder: UPath, with_mask: bool = True) -> None:
+        """There is nothing to write."""
+
+    def __getattr__(self, name: str) -> Any:
+        if name in ("_backend", "_settings"):
+            raise UsageError(f"{self._folder} has no tokenizer.json, so it cannot take text. Add one, or give ids.")
+        raise AttributeError(name)
+
+    _is_bytes = False

@@ -11,11 +11,22 @@ from upath import UPath
 from dlmjax.data.sources import RawCorpus
 from dlmjax.data.tokenizer import EOS, MASK, Tokenizer
 from dlmjax.errors import UsageError
-from dlmjax.paths import as_path, read_json
+from dlmjax.paths import as_path, download, read_json
 
 BPE_SAMPLE_CHARACTERS = 32_000_000
 
-_SETTINGS_FILES = ("tokenizer_config.json", "special_tokens_map.json")
+TOKENIZER_FILES = (
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "chat_template.jinja",
+    "vocab.json",
+    "merges.txt",
+)
+
+_QWEN2_WORDS = (
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
 _EOS_SPELLINGS = (EOS, "</s>", "<|end_of_text|>", "<eos>", "[SEP]")
 _MASK_SPELLINGS = (MASK, "<mask>", "[MASK]", "<|mdm_mask|>")
 _KINDS = "bytes, bpe:N, a tokenizer.json, a folder that holds one, or a Hugging Face model id"
@@ -36,7 +47,7 @@ def make_tokenizer(spec: str, corpora: Sequence[RawCorpus] = ()) -> Tokenizer:
         return read_tokenizer(path)
     if spec.endswith(".json") or not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", spec):
         raise UsageError(f"The tokenizer {spec} does not exist. Give {_KINDS}.")
-    return read_tokenizer(_download(spec))
+    return read_tokenizer(download(spec, TOKENIZER_FILES, f"Give {_KINDS}."))
 
 
 def is_trained(spec: str) -> bool:
@@ -65,33 +76,65 @@ def train_bpe(texts: Iterable[str], size: int) -> Tokenizer:
     return Tokenizer(backend)
 
 
-def read_tokenizer(path: UPath) -> Tokenizer:
-    """Reads a tokenizer.json, or the one in a folder, with the special tokens named beside it."""
+def has_tokenizer(folder: UPath) -> bool:
+    return (folder / "tokenizer.json").is_file() or (folder / "merges.txt").is_file()
+
+
+def read_tokenizer(path: UPath, eos_id: int | None = None, mask_id: int | None = None) -> Tokenizer:
+    """Reads a tokenizer.json, or the tokenizer in a folder, with the special tokens named beside it.
+
+    The ids are those of a model's config, for special tokens that the tokenizer's own settings do not name.
+    """
     file = path / "tokenizer.json" if path.is_dir() else path
-    if not file.is_file():
+    settings = _read_settings(file.parent)
+    try:
+        backend = (
+            tokenizers.Tokenizer.from_buffer(file.read_bytes()) if file.is_file() else _from_merges(path, settings)
+        )
+    except UsageError:
+        raise
+    except Exception as error:  # The library raises plain exceptions.
+        raise UsageError(f"{path} is not a Hugging Face tokenizer ({error}). Give {_KINDS}.") from None
+    specials = {token.content for token in backend.get_added_tokens_decoder().values() if token.special}
+
+    def first_known(*named: str | int | None, usual: Sequence[str]) -> str:
+        # A named token counts only if this file has it: the settings may be another tokenizer's.
+        spellings = (backend.id_to_token(token) if isinstance(token, int) else token for token in named)
+        known = (token for token in spellings if token and backend.token_to_id(token) is not None)
+        return next(itertools.chain(known, (token for token in usual if token in specials)), usual[0])
+
+    eos = first_known(settings.get("eos_token"), eos_id, usual=_EOS_SPELLINGS)
+    return Tokenizer(backend, eos, first_known(mask_id, settings.get("mask_token"), usual=_MASK_SPELLINGS), settings)
+
+
+def _read_settings(folder: UPath) -> dict[str, Any]:
+    settings: dict[str, Any] = {}
+    for name in ("special_tokens_map.json", "tokenizer_config.json"):
+        for key, value in read_json(folder / name).items() if (folder / name).is_file() else ():
+            if value is not None:
+                settings[key] = value["content"] if key.endswith("_token") and isinstance(value, dict) else value
+    if (folder / "chat_template.jinja").is_file():
+        settings["chat_template"] = (folder / "chat_template.jinja").read_bytes().decode()
+    return settings
+
+
+def _from_merges(folder: UPath, settings: dict[str, Any]) -> tokenizers.Tokenizer:
+    """Builds Qwen2's tokenizer from vocab.json and merges.txt, which is how Dream ships it."""
+    if settings.get("tokenizer_class") not in ("Qwen2Tokenizer", "DreamTokenizer") or not has_tokenizer(folder):
         raise UsageError(
-            f"{path} has no tokenizer.json. If it holds another kind of tokenizer, convert it once with "
+            f"{folder} has no tokenizer.json. If it holds another kind of tokenizer, convert it once with "
             "transformers: AutoTokenizer.from_pretrained(...).save_pretrained(FOLDER)."
         )
-    try:
-        backend = tokenizers.Tokenizer.from_buffer(file.read_bytes())
-    except Exception as error:  # The library raises plain exceptions.
-        raise UsageError(f"{file} is not a Hugging Face tokenizer ({error}). Give {_KINDS}.") from None
-    settings: dict[str, Any] = {}
-    for name in reversed(_SETTINGS_FILES):
-        if (file.parent / name).is_file():
-            settings |= {key: value for key, value in read_json(file.parent / name).items() if value}
-
-    def special(role: str, spellings: Sequence[str]) -> str:
-        named = settings.get(role)
-        named = named["content"] if isinstance(named, dict) else named
-        specials = {token.content for token in backend.get_added_tokens_decoder().values() if token.special}
-        # A named token counts only if this file has it: the settings may be another tokenizer's.
-        if named and backend.token_to_id(named) is not None:
-            return named
-        return next((spelling for spelling in spellings if spelling in specials), spellings[0])
-
-    return Tokenizer(backend, special("eos_token", _EOS_SPELLINGS), special("mask_token", _MASK_SPELLINGS))
+    backend = _byte_level(tokenizers.models.BPE.from_file(str(folder / "vocab.json"), str(folder / "merges.txt")))
+    backend.normalizer = tokenizers.normalizers.NFC()
+    words = tokenizers.pre_tokenizers.Split(tokenizers.Regex(_QWEN2_WORDS), "isolated")
+    spelling = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    backend.pre_tokenizer = tokenizers.pre_tokenizers.Sequence([words, spelling])
+    for index, token in sorted(settings.get("added_tokens_decoder", {}).items(), key=lambda item: int(item[0])):
+        backend.add_tokens([tokenizers.AddedToken(**token)])
+        if backend.token_to_id(token["content"]) != int(index):
+            raise UsageError(f"{folder}/tokenizer_config.json gives {token['content']} an id out of sequence, {index}.")
+    return backend
 
 
 def _byte_level(model: tokenizers.models.Model) -> tokenizers.Tokenizer:
@@ -99,16 +142,3 @@ def _byte_level(model: tokenizers.models.Model) -> tokenizers.Tokenizer:
     backend.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
     backend.decoder = tokenizers.decoders.ByteLevel()
     return backend
-
-
-def _download(repo: str) -> UPath:
-    import huggingface_hub  # Slow to import.
-
-    try:
-        folder = huggingface_hub.snapshot_download(repo, allow_patterns=["tokenizer.json", *_SETTINGS_FILES])
-    except Exception as error:  # Each layer of the client has its own errors.
-        cause = str(error).strip().splitlines()[0]
-        raise UsageError(
-            f"The tokenizer {repo} is not a local path, and the hub did not give it ({cause}). Give {_KINDS}."
-        ) from None
-    return as_path(folder)

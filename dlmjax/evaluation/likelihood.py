@@ -26,7 +26,7 @@ from dlmjax.language_model import LanguageModel
 from dlmjax.models.config import ModelConfig
 from dlmjax.models.params import Params, bind
 from dlmjax.parallel.sharding import put_rows, shard_count
-from dlmjax.patterns import Pattern, document_positions, previous_outputs
+from dlmjax.patterns import Pattern, document_positions, previous_outputs, two_streams
 
 _T_BINS = 5
 _POSITION_BINS = 8
@@ -154,7 +154,11 @@ def _token_nll(params: Params, rows: Questions, config: ModelConfig, pattern: Pa
     tokens, segments, is_prefix, scored = map(jnp.asarray, rows)
     positions = document_positions(segments)
     inputs = tokens if pattern.attention == "causal" else jnp.where(scored, config.mask_id or 0, tokens)
-    hidden = model(inputs, positions, pattern.layout(segments, is_prefix))
+    layout = pattern.layout(segments, is_prefix)
+    if pattern.has_blocks:  # Each block is bounded given the clean blocks before it, as it is decoded.
+        hidden = model(*two_streams(inputs, tokens, positions, layout))[:, : tokens.shape[1]]
+    else:
+        hidden = model(inputs, positions, layout)
     if pattern.reads_previous_output:
         hidden = previous_outputs(hidden, positions)
     return -model.log_probs(hidden, tokens, scored)

@@ -5,6 +5,52 @@ from typing import Literal
 
 from dlmjax.errors import UsageError
 
+LoraTarget = Literal["query", "key", "value", "output", "gate", "up", "down", "embedding", "head"]
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class ExpertConfig:
+    """See the `model.experts` keys in docs/configuration.md."""
+
+    count: int
+    width: int
+    top_k: int
+    groups: int = 1
+    top_groups: int = 1
+    shared: int = 0
+    dense_layers: int = 0
+    scale: float = 1.0
+    normalize: bool = True
+
+    def __post_init__(self) -> None:
+        if not 1 <= self.top_groups <= self.groups or self.count % self.groups:
+            raise UsageError(
+                f"model.experts.groups={self.groups} must divide count={self.count}, "
+                f"and be at least top_groups={self.top_groups}."
+            )
+        if not 1 <= self.top_k <= (reachable := self.count // self.groups * self.top_groups):
+            raise UsageError(
+                f"model.experts.top_k={self.top_k} must be from 1 to the {reachable} experts in top_groups."
+            )
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class LoraConfig:
+    rank: int
+    scale: float
+    """alpha / rank."""
+    targets: tuple[LoraTarget, ...]
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class RopeScaling:
+    """Llama 3's. The turns are those that a wave makes over the original context."""
+
+    factor: float
+    low_turns: float
+    high_turns: float
+    original_context: int
+
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class ModelConfig:
@@ -15,7 +61,7 @@ class ModelConfig:
 
     vocab_size: int
     mask_id: int | None
-    """The token that the head gives no probability."""
+    """The token that the head gives no probability. An autoregressive model may have none."""
     context_length: int
     """The longest canvas that decoding accepts."""
     layers: int
@@ -25,9 +71,14 @@ class ModelConfig:
     head_dim: int
     mlp_width: int
     qk_norm: bool = False
+    qkv_bias: bool = False
     tie_embeddings: bool = False
     rope_theta: float = 10_000.0
+    rope_scaling: RopeScaling | None = None
+    rotary_share: float = 1.0
     norm_eps: float = 1e-6
+    experts: ExpertConfig | None = None
+    lora: LoraConfig | None = None
     dtype: Literal["float32", "bfloat16"] = "float32"
     """The type of activations and matmuls. Weights are cast to it at each use."""
     scan: bool = False
@@ -35,11 +86,21 @@ class ModelConfig:
     remat: bool = False
     """Keep only each layer's input, and recompute the rest in the backward pass."""
 
+    @property
+    def rotary_dim(self) -> int:
+        return int(self.head_dim * self.rotary_share)
+
+    @property
+    def dense_layers(self) -> int:
+        return self.experts.dense_layers if self.experts else self.layers
+
     def __post_init__(self) -> None:
-        if self.heads % self.kv_heads:
+        if self.experts and self.dense_layers >= self.layers:
+            raise UsageError(f"model.experts.dense_layers must be below model.layers={self.layers}.")
+        if self.kv_heads < 1 or self.heads % self.kv_heads:
             raise UsageError(f"model.heads={self.heads} must be a multiple of model.kv_heads={self.kv_heads}.")
-        if self.head_dim % 2 or not self.head_dim:
+        if self.rotary_dim % 2 or not self.rotary_dim:
             raise UsageError(
-                f"RoPE needs heads of even size, and model.head_dim is {self.head_dim}. "
+                f"RoPE needs an even number of features, and model.head_dim times rotary_share is {self.rotary_dim}. "
                 "Set it, or change model.width or model.heads."
             )

@@ -7,7 +7,8 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
 from dlmjax.kernels.attention import attend
-from dlmjax.models.layers import rope_rotation
+from dlmjax.models.rope import rope_rotation
+from dlmjax.models.weights import is_cast
 from dlmjax.parallel.sharding import constrain
 from dlmjax.types import Layout
 
@@ -33,8 +34,8 @@ class IncrementalTransformer:
 
     def __init__(self, model: "Transformer") -> None:
         self._model, self._config = model, model.config
-        self._layers = jax.tree.map(
-            lambda weight: weight.astype(model.config.dtype) if weight.ndim > 1 else weight, model.separate_layers()
+        self._layers = jax.tree.map_with_path(
+            lambda path, weight: weight.astype(model.config.dtype) if is_cast(path) else weight, model.separate_layers()
         )
         self.head_weights = model.head_weights.astype(model.config.dtype)
 
@@ -76,7 +77,8 @@ class IncrementalTransformer:
                 wanted = Span(outputs.start - window.start, outputs.size)
                 x, normed, query_layout = wanted.of((x, normed, query_layout))
                 rotation = wanted.of(rotation, axis=2)
-            x = layer.finish(x, attend(layer.queries(normed, rotation), keys, values, query_layout, layout))
+            attended = attend(layer.queries(normed, rotation), keys, values, query_layout, layout)
+            x, _ = layer.finish(x, attended, query_layout.segments > 0)
         first = jnp.take_along_axis(x, jnp.argmax(query_layout.segments > 0, axis=1)[:, None, None], axis=1)
         x = jnp.where(featureless[:, None, None], first, x)
         return self._model.normalize(x), None if cache is None else stored

@@ -36,13 +36,14 @@ def abstract_params(config: ModelConfig, mesh: Mesh) -> Params:
     return nnx.to_pure_dict(_skeleton(config)[1], describe)
 
 
-def is_matrix(path: jax.tree_util.KeyPath) -> bool:
-    """Tells a weight from a norm's scale by name, as stacked layers give scales two dimensions too."""
-    return not jax.tree_util.keystr(path, simple=True).endswith("norm")
+def param_shapes(config: ModelConfig) -> Params:
+    return nnx.to_pure_dict(_skeleton(config)[1])
 
 
 def count_params(config: ModelConfig) -> int:
-    return sum(leaf.size for leaf in jax.tree.leaves(_skeleton(config)[1]))
+    """Routers' biases are not counted: they are steered and not learnt, and published counts leave them out."""
+    shapes = jax.tree.leaves_with_path(param_shapes(config))
+    return sum(leaf.size for path, leaf in shapes if "router_bias" not in jax.tree_util.keystr(path))
 
 
 @functools.cache

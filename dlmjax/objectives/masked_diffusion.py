@@ -5,8 +5,9 @@ from jaxtyping import PRNGKeyArray
 
 from dlmjax.corruption import Schedule, linear
 from dlmjax.corruption.masking import T_RANGE
+from dlmjax.errors import UsageError
 from dlmjax.objectives.base import Objective
-from dlmjax.objectives.recipe import Roles, denoising
+from dlmjax.objectives.recipe import Blocks, Roles, denoising
 from dlmjax.patterns import Pattern
 from dlmjax.types import Batch
 
@@ -17,6 +18,7 @@ def masked(
     t_range: tuple[float, float] = T_RANGE,
     weighted: bool = True,
     shift: bool = False,
+    blocks: Blocks | None = None,
 ) -> Objective:
     """Masks each token with probability m(t), and scores Σ m'(t)/m(t) · CE over the maskable tokens.
 
@@ -28,13 +30,17 @@ def masked(
       t_range: t is uniform in this range.
       weighted: if off, the loss is the plain mean over masked tokens, and no longer a bound.
       shift: read position i from output i - 1, as Dream does.
+      blocks: set by `block`.
 
     >>> masked(shift=True).pattern
     Pattern(attention='bidirectional', shift=True, block_size=None)
     """
+    if shift and blocks:
+        raise UsageError("Block diffusion cannot be shifted: a block's first slot would read a noisy block's output.")
     return denoising(
         masked_roles,
-        pattern=Pattern("bidirectional", shift=shift),
+        pattern=Pattern("block_causal", block_size=blocks.size) if blocks else Pattern("bidirectional", shift=shift),
+        blocks=blocks,
         schedule=schedule or linear(),
         t_range=t_range,
         weighted=weighted,

@@ -12,7 +12,7 @@ from dlmjax.corruption.masking import T_RANGE
 from dlmjax.errors import UsageError
 from dlmjax.objectives.base import Objective
 from dlmjax.objectives.masked_diffusion import masked_roles
-from dlmjax.objectives.recipe import Roles, denoising
+from dlmjax.objectives.recipe import Blocks, Roles, denoising
 from dlmjax.patterns import Pattern, count_before, document_starts
 from dlmjax.types import Batch
 
@@ -33,6 +33,7 @@ def pcd(
     diffusion_weight: float = 1.0,
     window: int | None = None,
     mix: Mapping[str, float] | None = None,
+    blocks: Blocks | None = None,
 ) -> Objective:
     """Trains on a clean, causal prefix and a masked continuation, which is what generation will see.
 
@@ -49,6 +50,7 @@ def pcd(
       ar_weight, diffusion_weight: the weights of the two terms.
       window: cut each continuation to this many tokens, for a model that will decode block by block.
       mix: relative odds with which a document is trained as `pcd`, `masked` or `ar`.
+      blocks: set by `block`.
 
     >>> pcd().pattern.attention, pcd(causal_prefix=False, next_token_labels=False).pattern.attention
     ('pcd', 'bidirectional')
@@ -98,6 +100,8 @@ def pcd(
 
     if odds[2] == 1:
         pattern = Pattern("causal")
+    elif blocks:
+        pattern = Pattern("pcd_blocks" if causal_prefix and odds[0] else "block_causal", block_size=blocks.size)
     else:
         pattern = Pattern("pcd" if causal_prefix and odds[0] else "bidirectional", block_size=window)
     return denoising(
@@ -108,6 +112,7 @@ def pcd(
         weighted=weighted,
         ar_weight=ar_weight,
         diffusion_weight=diffusion_weight,
+        blocks=blocks,
     )
 
 

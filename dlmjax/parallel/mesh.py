@@ -19,7 +19,7 @@ def make_mesh(
       data: splits rows, and copies weights.
       fsdp: splits rows, weights and optimizer state.
       tensor: splits heads, the MLP and the vocabulary.
-      expert: splits rows, like `data`, in a model without experts.
+      expert: splits rows, and the stored experts with their optimizer state.
       devices: all of them by default. With no -1, a smaller mesh takes the first ones.
     """
     devices = list(jax.devices() if devices is None else devices)

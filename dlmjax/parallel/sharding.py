@@ -17,7 +17,10 @@ RULES: dict[str | None, tuple[str, ...]] = {
     "heads": ("tensor",),
     "mlp": ("tensor",),
     "vocab": ("tensor",),
+    "experts": ("expert",),
     "layers": (),
+    "choices": (),
+    "rank": (),
     None: (),
 }
 

@@ -58,7 +58,7 @@ class Job:
 
     def so_far(self, fresh: np.ndarray) -> list[int]:
         """Returns the output, with those of a round's slots that stand before its first mask."""
-        return _before([*self.tokens, *fresh.tolist()], self._program.mask_id)[: self.new_tokens]
+        return _before([*self.tokens, *fresh.tolist()], [self._program.mask_id])[: self.new_tokens]
 
     def record(
         self, request: Request, fresh: np.ndarray, history: History | None, steps: int, cache_passes: int, stopped: bool
@@ -72,11 +72,11 @@ class Job:
         self._rounds += 1
         self._steps_taken += steps
         self._cache_passes += cache_passes
-        ended = self._program.stop_at_eos and self._program.eos_id in self.tokens
+        ended = any(end in self.tokens for end in self._program.end_ids)
         self.finished = stopped or ended or not self._slots
 
     def sample(self) -> Sample:
-        tokens = _before(self.tokens, self._program.eos_id) if self._program.stop_at_eos else self.tokens
+        tokens = _before(self.tokens, self._program.end_ids)
         trace = None
         if self._history:
             fields = (np.concatenate(rounds)[: len(tokens)].tolist() for rounds in zip(*self._history, strict=True))
@@ -107,5 +107,5 @@ class Job:
         return array.tolist()
 
 
-def _before(tokens: list[int], end: int) -> list[int]:
-    return tokens[: tokens.index(end)] if end in tokens else tokens
+def _before(tokens: list[int], ends: Sequence[int]) -> list[int]:
+    return tokens[: next((index for index, token in enumerate(tokens) if token in ends), None)]

@@ -197,7 +197,7 @@ def _record(
 def _has_ended(tokens: Int[Array, "B T"], among: Bool[Array, "B T"], program: Program) -> Bool[Array, "B"]:
     """Whether an EOS stands before every mask, so that no further step can change the output."""
     settled = jnp.cumsum(among & (tokens == program.mask_id), axis=1) == 0
-    return (among & settled & (tokens == program.eos_id)).any(axis=1) & program.stop_at_eos
+    return (among & settled & jnp.isin(tokens, jnp.array(program.end_ids, int))).any(axis=1)
 
 
 def _by_rows(state: State) -> State:

@@ -43,6 +43,8 @@ class Decoding:
 
     suppress_eos: bool = False
     stop_at_eos: bool = True
+    eos_ids: Sequence[int] = ()
+    """Tokens that count as EOS beside the tokenizer's."""
     stop: str | Sequence[str] = ()
 
     attention: str | None = None

@@ -121,12 +121,13 @@ class Passes:
 
     def _blocks(self, start: Array | int) -> Array:
         """Numbers the layout's blocks by column, which orders them just as positions would."""
-        columns, size = jnp.arange(self._geometry.length), self._geometry.block_size
+        columns, size, first = jnp.arange(self._geometry.length), self._geometry.block_size, self._geometry.region_start
         if self._program.join_blocks:
             return jnp.where((columns >= start) & (columns < start + size), start, columns)
         return {
             "bidirectional": jnp.zeros_like(columns),
             "causal": columns,
-            "pcd": jnp.minimum(columns, self._geometry.region_start),
+            "pcd": jnp.minimum(columns, first),
             "block_causal": columns // size,
+            "pcd_blocks": jnp.minimum(columns, first + jnp.maximum(columns - first, 0) // size),
         }[self._program.attention]

@@ -44,7 +44,8 @@ class Program:
     guidance: float
     mask_id: int
     eos_id: int
-    stop_at_eos: bool
+    end_ids: tuple[int, ...]
+    """The tokens that end a sample."""
     trace: bool
     hook: Hook | None
 
@@ -69,13 +70,14 @@ def make_program(model: ModelTraits, options: Decoding) -> Program:
         block_size, planner = 1, planners.left_to_right
     elif trained.attention == "causal":
         raise UsageError(f"This model is autoregressive and cannot denoise. Leave attention={attention} out.")
-    elif join_blocks or attention == "block_causal":
+    elif join_blocks or attention in ("block_causal", "pcd_blocks"):
         block_size = block_size or trained.block_size or _DEFAULT_BLOCK_SIZE
     pattern = Pattern(attention, trained.shift, block_size)
     if join_blocks and block_size and block_size >= model.context_length:
         raise UsageError(f"join_blocks needs a block_size below the context of {model.context_length} tokens.")
 
-    banned = (model.mask_id, *model.unused_ids, *([model.eos_id] if options.suppress_eos else []))
+    end_ids = (model.eos_id, *options.eos_ids)
+    banned = (model.mask_id, *model.unused_ids, *(end_ids if options.suppress_eos else ()))
     return Program(
         attention=attention,
         join_blocks=join_blocks,
@@ -89,14 +91,14 @@ def make_program(model: ModelTraits, options: Decoding) -> Program:
         guidance=options.guidance,
         mask_id=model.mask_id,
         eos_id=model.eos_id,
-        stop_at_eos=options.stop_at_eos,
+        end_ids=end_ids if options.stop_at_eos else (),
         trace=options.trace,
         hook=options.hook,
     )
 
 
 def _check_autoregressive(trained: Pattern, options: Decoding) -> None:
-    if trained.attention not in ("causal", "pcd") and not trained.shift:
+    if not (trained.has_prefix or trained.reads_previous_output):
         raise UsageError("attention=causal needs a model that learnt next-token labels: ar, pcd or shifted.")
     redundant = {
         "planner": options.planner in (None, "left_to_right"),

@@ -11,7 +11,8 @@ from dlmjax.config.settings import ObjectiveSettings, Settings
 from dlmjax.data.tokenizer import Tokenizer
 from dlmjax.errors import UsageError
 from dlmjax.loading import compute_dtype
-from dlmjax.models.config import ModelConfig
+from dlmjax.models.config import ExpertConfig, LoraConfig, ModelConfig
+from dlmjax.models.conversion import with_mask_token
 from dlmjax.parallel.mesh import make_mesh
 from dlmjax.parallel.sharding import shard_count
 
@@ -21,6 +22,7 @@ _KEYS_READ_BY = {
     "pcd": (*_NOISE_KEYS, "score_prompt", "pcd"),
     "masked": (*_NOISE_KEYS, "shift"),
     "ar": ("score_prompt",),
+    "block": (*_NOISE_KEYS, "block"),
     "custom": (),
 }
 
@@ -37,27 +39,50 @@ def build_mesh(settings: Settings) -> Mesh:
     return mesh
 
 
-def build_model_config(settings: Settings, tokenizer: Tokenizer) -> ModelConfig:
+def build_model_config(settings: Settings, tokenizer: Tokenizer, source: ModelConfig | None = None) -> ModelConfig:
+    """Returns the model to train. With a `source` to start from, the architecture is that one's."""
+    model, lora = settings.model, settings.lora
+    if lora.rank and not (settings.init_from or settings.fork_from):
+        raise UsageError("LoRA freezes the model, so it needs trained weights. Set init_from, or lora.rank=0.")
+    config = source or described_model(settings, tokenizer)
+    if config.mask_id is None and settings.objective.name != "ar":
+        config = with_mask_token(config, tokenizer.mask_id)
+    # A model with no mask token needs no row for the one that every tokenizer is given.
+    needed = tokenizer.vocab_size - (config.mask_id is None and tokenizer.mask_id == tokenizer.vocab_size - 1)
+    if config.vocab_size < needed:
+        mend = "Give the model's own tokenizer" if source else "Leave it unset"
+        raise UsageError(f"model.vocab_size={config.vocab_size} is below the tokenizer's {needed}. {mend}.")
+    config = dataclasses.replace(
+        config,
+        context_length=model.context_length or max(config.context_length, settings.data.seq_len),
+        lora=LoraConfig(rank=lora.rank, scale=lora.alpha / lora.rank, targets=lora.targets) if lora.rank else None,
+        dtype=compute_dtype(model.dtype),
+        scan=model.scan,
+        remat=model.remat,
+    )
+    if config.lora and config.tie_embeddings and "head" in config.lora.targets:
+        raise UsageError("This model's head is its embedding. In lora.targets, name the embedding and not the head.")
+    return config
+
+
+def described_model(settings: Settings, tokenizer: Tokenizer) -> ModelConfig:
+    """Returns the architecture that the `model` keys describe."""
     model = settings.model
     if model.head_dim is None and model.width % model.heads:
         raise UsageError(
             f"model.width={model.width} is not a multiple of model.heads={model.heads}. "
             "Change one of them, or set model.head_dim."
         )
-    if (model.vocab_size or tokenizer.vocab_size) < tokenizer.vocab_size:
-        raise UsageError(
-            f"model.vocab_size={model.vocab_size} is below the tokenizer's {tokenizer.vocab_size}. Leave it unset."
-        )
     derived: dict[str, Any] = {
         "vocab_size": model.vocab_size or tokenizer.vocab_size,
         "mask_id": tokenizer.mask_id,
-        "context_length": model.context_length or settings.data.seq_len,
+        "context_length": settings.data.seq_len,
         "kv_heads": model.kv_heads or model.heads,
         "head_dim": model.head_dim or model.width // model.heads,
         "mlp_width": model.mlp_width or -(-model.width * 8 // (3 * 64)) * 64,
-        "dtype": compute_dtype(model.dtype),
+        "experts": ExpertConfig(**model.experts.model_dump()) if model.experts.count else None,
     }
-    return ModelConfig(**(model.model_dump() | derived))
+    return ModelConfig(**(model.model_dump(exclude={"dtype"}) | derived))
 
 
 def architecture(config: ModelConfig) -> dict[str, Any]:
@@ -65,19 +90,15 @@ def architecture(config: ModelConfig) -> dict[str, Any]:
     return {f"model.{key}": value for key, value in vars(config).items() if key not in _NOT_ARCHITECTURE}
 
 
-def with_architecture(config: ModelConfig, source: ModelConfig) -> ModelConfig:
-    return dataclasses.replace(source, **{key: getattr(config, key) for key in _NOT_ARCHITECTURE})
-
-
 def check_divisible(config: ModelConfig, mesh: Mesh) -> None:
     """Refuses a mesh that would silently copy the weights that it was asked to split."""
-    for axis, keys in (("tensor", ("heads", "mlp_width")), ("fsdp", ("width",))):
-        for key in keys:
-            if getattr(config, key) % mesh.shape[axis]:
-                raise UsageError(
-                    f"mesh.{axis}={mesh.shape[axis]} does not divide model.{key}={getattr(config, key)}. "
-                    "Change one of them."
-                )
+    sizes = [("tensor", "heads", config.heads), ("fsdp", "width", config.width)]
+    sizes += [("tensor", "mlp_width", config.mlp_width)] * bool(config.dense_layers)
+    if config.experts:
+        sizes += [("tensor", "experts.width", config.experts.width), ("expert", "experts.count", config.experts.count)]
+    for axis, key, size in sizes:
+        if size % mesh.shape[axis]:
+            raise UsageError(f"mesh.{axis}={mesh.shape[axis]} does not divide model.{key}={size}. Change one of them.")
 
 
 def build_objective(settings: ObjectiveSettings) -> objectives.Objective:
@@ -105,7 +126,10 @@ def build_objective(settings: ObjectiveSettings) -> objectives.Objective:
     try:
         if settings.name == "masked":
             return objectives.masked(shift=settings.shift, **noise)
-        return objectives.pcd(score_prompt=settings.score_prompt, **settings.pcd.model_dump(), **noise)
+        pcd = {"score_prompt": settings.score_prompt, **settings.pcd.model_dump()}
+        if settings.name == "block":
+            return objectives.block(**settings.block.model_dump(), **(pcd if settings.block.pcd else {}), **noise)
+        return objectives.pcd(**pcd, **noise)
     except UsageError as error:
         raise UsageError(f"In the config's objective group: {error}") from None
 
@@ -113,5 +137,6 @@ def build_objective(settings: ObjectiveSettings) -> objectives.Objective:
 def ignored_objective_keys(settings: ObjectiveSettings) -> list[str]:
     """Lists the keys that were set but that this objective does not read."""
     defaults, read = flatten(ObjectiveSettings().model_dump()), ("name", *_KEYS_READ_BY[settings.name])
+    read += _KEYS_READ_BY["pcd"] if settings.name == "block" and settings.block.pcd else ()
     changed = (key for key, value in flatten(settings.model_dump()).items() if value != defaults[key])
     return [f"objective.{key}" for key in changed if key.partition(".")[0] not in read]

@@ -93,8 +93,9 @@ def _rows_of(
     selections: Sequence[Selection], data: DataSettings, tokenizer: Tokenizer, purpose: str, report: Report
 ) -> Sequence[Rows]:
     sources = [make_rows(selection, options_of(RowOptions, data), tokenizer.eos_id) for selection in selections]
-    if dropped := sum(rows.dropped for rows in sources):
-        report(f"Leaving out {dropped:,} {purpose} pair(s) longer than data.seq_len={data.seq_len}.")
+    if overlong := sum(rows.overlong for rows in sources):
+        fate = "left out" if data.overlong == "drop" else "truncated"
+        report(f"{overlong:,} {purpose} example(s) longer than data.seq_len={data.seq_len} are {fate} (data.overlong).")
     return sources
 
 

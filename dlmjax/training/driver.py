@@ -16,6 +16,7 @@ from dlmjax.data.pipeline import batches
 from dlmjax.display.console import Terminal
 from dlmjax.evaluation.unigram import unigram_entropy
 from dlmjax.language_model import LanguageModel
+from dlmjax.models.lora import without_adapters
 from dlmjax.models.params import count_params
 from dlmjax.objectives import Objective
 from dlmjax.parallel.sharding import put_rows
@@ -65,7 +66,7 @@ def run_training(config: Config, workdir: PathLike, objective: Objective | None,
     _introduce(run, terminal)
 
     with jax.set_mesh(run.trainer.mesh):
-        state = run.origin.restore(run.trainer, settings) if run.origin else run.trainer.init(None)
+        state = run.first_state()
         if run.first_step == settings.train.steps:
             terminal.say("The run is already finished. Raise train.steps to extend it.")
             return Outcome(run.model(state.params), None)
@@ -119,13 +120,13 @@ def _take_steps(run: Run, state: TrainState, terminal: Terminal) -> tuple[TrainS
 
 
 def _introduce(run: Run, terminal: Terminal) -> None:
-    settings, mesh = run.settings, run.trainer.mesh
+    settings, mesh, model = run.settings, run.trainer.mesh, run.record.model
     axes = " x ".join(f"{axis} {size}" for axis, size in mesh.shape.items() if size > 1)
     devices = f"{mesh.size} of {jax.device_count()}" if mesh.size < jax.device_count() else mesh.size
     tokens = sum(selection.tokens for selection in run.corpora.selections)
     epochs = settings.train.steps * settings.train.batch_size / sum(map(len, run.corpora.train))
     terminal.say(
-        f"Training {count_params(run.record.model):,} parameters with the {settings.objective.name} objective "
+        f"Training {count_params(model):,} parameters with the {settings.objective.name} objective "
         f"({run.record.pattern.attention} attention) on {devices} {jax.default_backend()} device(s)"
         f"{f' ({axes})' if axes else ''}, in {run.workdir}"
     )
@@ -137,6 +138,18 @@ def _introduce(run: Run, terminal: Terminal) -> None:
         terminal.say(f"Note: the {settings.objective.name} objective does not read {', '.join(ignored)}.")
     for line in run.origin.describe(settings) if run.origin else []:
         terminal.say(line)
+    if run.source:
+        terminal.say(f"Starting from the weights, architecture and tokenizer of {settings.init_from}.")
+        if run.source.config.mask_id != model.mask_id:
+            terminal.say(f"The mask token is new: it gets the id {model.mask_id}, and starts at the mean embedding.")
+        if run.source.pattern.reads_previous_output != run.record.pattern.reads_previous_output:
+            slot = "the output before it" if run.record.pattern.shift else "its own output"
+            terminal.say(
+                f"A masked slot will be read from {slot} (objective.shift), which these weights must first learn."
+            )
+    if model.lora:
+        adapters = count_params(model) - count_params(without_adapters(model))
+        terminal.say(f"LoRA trains {adapters:,} of those parameters, and freezes the rest.")
 
 
 @contextlib.contextmanager

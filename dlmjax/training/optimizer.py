@@ -4,7 +4,8 @@ import jax
 import optax
 
 from dlmjax.config.settings import OptimizerSettings
-from dlmjax.models.params import Params, is_matrix
+from dlmjax.models.params import Params
+from dlmjax.models.weights import is_matrix
 
 
 def make_optimizer(settings: OptimizerSettings) -> optax.GradientTransformation:
@@ -53,5 +54,5 @@ def _decayed(params: Params) -> Params:
 
 def _muon_matrices(params: Params) -> Params:
     """Muon takes each layer's matrices, and leaves the embedding, the head and the norms to Adam."""
-    stacked = optax.contrib.MuonDimensionNumbers(reduction_axis=1, output_axis=2)
-    return jax.tree.map(lambda weight: stacked if weight.ndim == 3 else None, params)
+    dimensions = optax.contrib.MuonDimensionNumbers
+    return jax.tree.map(lambda leaf: dimensions(leaf.ndim - 2, leaf.ndim - 1) if leaf.ndim > 2 else None, params)

@@ -1,4 +1,4 @@
-"""The checkpoint that a run starts from: its own, `fork_from`'s or `init_from`'s."""
+"""The checkpoint that a run starts from: its own, or `fork_from`'s."""
 
 import dataclasses
 from collections.abc import Mapping
@@ -11,6 +11,7 @@ from upath import UPath
 from dlmjax.config.parsing import parse_settings
 from dlmjax.config.settings import Settings
 from dlmjax.errors import UsageError
+from dlmjax.models.lora import trained_part
 from dlmjax.paths import as_path
 from dlmjax.training import resume
 from dlmjax.training.build import architecture
@@ -21,7 +22,7 @@ from dlmjax.workdir.record import RunRecord, read_record
 
 @dataclasses.dataclass(frozen=True)
 class Origin:
-    kind: Literal["resume", "fork", "init"]
+    kind: Literal["resume", "fork"]
     workdir: UPath
     record: RunRecord
     step: int
@@ -32,8 +33,6 @@ class Origin:
                 f"The weights in {self.workdir} belong to another tokenizer than {settings.data.tokenizer}. "
                 "Leave data.tokenizer unset (None) to use theirs."
             )
-        if self.kind == "init":
-            return
         changes = resume.differences(architecture(self.record.model), wanted)
         changes += resume.differences({"optimizer.name": self._settings.optimizer.name}, resume.fixed_keys(settings))
         resume.refuse_changes(self.workdir, "another model or optimizer", changes, forking=True)
@@ -44,8 +43,6 @@ class Origin:
             )
 
     def describe(self, settings: Settings) -> list[str]:
-        if self.kind == "init":
-            return [f"Starting from the weights, architecture and tokenizer of {self.workdir} at step {self.step}."]
         start = (
             f"Resuming at step {self.step}."
             if self.kind == "resume"
@@ -61,11 +58,9 @@ class Origin:
             return restore_part(self.workdir, self.step, name, getattr(like, name))
 
         params = part("params")
-        if self.kind == "init":
-            return trainer.init(params)
         # A fork may bring a moving average or an objective that its parent did not have.
         if like.ema is not None and not has_part(self.workdir, self.step, "ema"):
-            ema = jax.tree.map(jnp.copy, params)
+            ema = jax.tree.map(jnp.copy, trained_part(trainer.model, params))
         else:
             ema = part("ema")
         same_objective = self._settings.objective.name == settings.objective.name
@@ -92,9 +87,7 @@ def find_origin(settings: Settings, workdir: UPath, stored: RunRecord | None) ->
         raise UsageError("from_step chooses a checkpoint of init_from or fork_from, and neither is set.")
     if stored and (steps := saved_steps(workdir)):
         return Origin("resume", workdir, stored, steps[-1])
-    if source := settings.fork_from or settings.init_from:
-        path = as_path(source)
-        return Origin(
-            "fork" if settings.fork_from else "init", path, read_record(path), choose_step(path, settings.from_step)
-        )
+    if settings.fork_from:
+        path = as_path(settings.fork_from)
+        return Origin("fork", path, read_record(path), choose_step(path, settings.from_step))
     return None

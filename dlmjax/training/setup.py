@@ -2,7 +2,7 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import grain
 import jax
@@ -10,20 +10,22 @@ from upath import UPath
 
 from dlmjax.config.parsing import parse_settings
 from dlmjax.config.settings import Settings
+from dlmjax.data.datasets import Source
 from dlmjax.data.pipeline import row_stream
 from dlmjax.data.splits import PrefixSampler
-from dlmjax.data.tokenizer import Tokenizer
+from dlmjax.data.tokenizer import MissingTokenizer, Tokenizer
 from dlmjax.data.tokenizer_specs import is_trained, read_tokenizer
 from dlmjax.errors import UsageError
 from dlmjax.language_model import LanguageModel
 from dlmjax.models.params import Params
 from dlmjax.paths import as_path
+from dlmjax.stored_model import StoredModel, decoding_defaults, find_model
 from dlmjax.training import build, resume
 from dlmjax.training.corpora import Corpora, Report, choose_tokenizer, find_sources, open_corpora
 from dlmjax.training.inspection import check_protocol, infer_pattern
 from dlmjax.training.optimizer import make_optimizer, make_schedule
 from dlmjax.training.origin import Origin, find_origin
-from dlmjax.training.step import Trainer
+from dlmjax.training.step import Trainer, TrainState
 from dlmjax.types import Batch, Context
 from dlmjax.workdir.record import RunRecord, check_unused, is_workdir, read_record
 
@@ -34,6 +36,8 @@ class Run:
     workdir: UPath
     record: RunRecord
     origin: Origin | None
+    source: StoredModel | None
+    """`init_from`, until the run has a checkpoint of its own."""
     tokenizer: Tokenizer
     corpora: Corpora
     stream: grain.MapDataset[Batch]
@@ -41,10 +45,19 @@ class Run:
 
     @property
     def first_step(self) -> int:
-        return 0 if self.origin is None or self.origin.kind == "init" else self.origin.step
+        return self.origin.step if self.origin else 0
 
     def model(self, params: Params) -> LanguageModel:
-        return LanguageModel(self.record.model, params, self.tokenizer, self.record.pattern, self.trainer.mesh)
+        record = self.record
+        decoding = decoding_defaults(record.hub_config, record.pattern)
+        return LanguageModel(record.model, params, self.tokenizer, record.pattern, self.trainer.mesh, decoding)
+
+    def first_state(self) -> TrainState:
+        if self.origin:
+            return self.origin.restore(self.trainer, self.settings)
+        if self.source:
+            return self.trainer.init_from(self.source.config, self.source.read_params(self.trainer.mesh))
+        return self.trainer.init()
 
 
 def set_up(settings: Settings, workdir: UPath, report: Report) -> Run:
@@ -57,15 +70,16 @@ def set_up(settings: Settings, workdir: UPath, report: Report) -> Run:
     origin = find_origin(settings, workdir, stored)
     train_sources, valid_sources = find_sources(settings.data, report)
 
-    known = workdir if stored else origin and origin.workdir
-    known_tokenizer = read_tokenizer(known) if known else None
-    spec = settings.data.tokenizer
-    if stored and spec == stored.config["data"]["tokenizer"]:
-        spec = None  # The workdir has its own copy, so the original need not be reachable any more.
-    tokenizer = choose_tokenizer(spec, train_sources, known_tokenizer, report)
-    model = build.build_model_config(settings, tokenizer)
-    if settings.init_from and (source := stored or (origin and origin.record)):
-        model = build.with_architecture(model, source.model)
+    source = find_model(settings.init_from, settings.from_step) if settings.init_from and not origin else None
+    earlier = stored or (origin.record if origin else None)
+    tokenizer = _choose_tokenizer(
+        settings, workdir if stored else origin and origin.workdir, stored, source, train_sources, report
+    )
+    # A run that began from another model keeps its architecture, in its forks too, whatever the model keys say.
+    inherits = earlier and (settings.init_from or earlier.hub_config)
+    model = build.build_model_config(
+        settings, tokenizer, source.config if source else earlier.model if earlier and inherits else None
+    )
     build.check_divisible(model, mesh)
 
     wanted = build.architecture(model) | {"data.tokenizer": tokenizer.fingerprint}
@@ -96,6 +110,8 @@ def set_up(settings: Settings, workdir: UPath, report: Report) -> Run:
         microbatches=settings.train.microbatches,
         clip_norm=settings.optimizer.clip_norm,
         ema_decay=settings.optimizer.ema_decay,
+        bias_rate=settings.balance.bias_rate,
+        balance_weight=settings.balance.loss_weight,
     )
     pattern = objective.pattern
     if pattern is None or settings.objective.name == "custom":
@@ -107,10 +123,46 @@ def set_up(settings: Settings, workdir: UPath, report: Report) -> Run:
     start = (stored.first_step, stored.first_row) if stored else (0, 0)
     if origin and origin.kind == "fork":
         start = origin.step, origin.record.row_at(origin.step)
+    hub_config = dict(parent.hub_config) if (parent := source or earlier) and parent.hub_config else None
     record = RunRecord(
-        settings.model_dump(mode="json"), model, pattern, tokenizer.fingerprint, corpora.fingerprint, *start
+        settings.model_dump(mode="json"),
+        model,
+        pattern,
+        tokenizer.fingerprint,
+        corpora.fingerprint,
+        *start,
+        hub_config=hub_config,
     )
-    return Run(settings, workdir, record, origin, tokenizer, corpora, stream, trainer)
+    return Run(settings, workdir, record, origin, source, tokenizer, corpora, stream, trainer)
+
+
+def _choose_tokenizer(
+    settings: Settings,
+    earlier_run: UPath | None,
+    stored: RunRecord | None,
+    source: StoredModel | None,
+    train_sources: Sequence[Source],
+    report: Report,
+) -> Tokenizer:
+    spec = settings.data.tokenizer
+    if stored and spec == stored.config["data"]["tokenizer"]:
+        spec = None  # The workdir has its own copy, so the original need not be reachable any more.
+    known = read_tokenizer(earlier_run) if earlier_run else source.tokenizer if source else None
+    if isinstance(known, MissingTokenizer) and (not spec or is_trained(spec)):
+        raise UsageError(
+            f"{settings.init_from} has no tokenizer. Name the one that it was trained with in data.tokenizer."
+        )
+    tokenizer = choose_tokenizer(spec, train_sources, known, report)
+    if (
+        source
+        and not isinstance(source.tokenizer, MissingTokenizer)
+        and tokenizer.fingerprint != source.tokenizer.fingerprint
+    ):
+        raise UsageError(
+            f"The weights in {settings.init_from} belong to another tokenizer than {spec}. "
+            "Leave data.tokenizer unset (None) to use theirs."
+        )
+    return tokenizer
 
 
 def _check_resumable(workdir: UPath, stored: RunRecord, settings: Settings, wanted: dict[str, object]) -> None:

@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -12,12 +11,17 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jaxtyping import Array, Int, PRNGKeyArray
 
 from dlmjax.models.config import ModelConfig
+from dlmjax.models.conversion import convert
+from dlmjax.models.experts import Routing, balanced_bias
+from dlmjax.models.lora import trained_part, with_part
 from dlmjax.models.params import Params, abstract_params, bind, init_params
 from dlmjax.objectives import Objective
+from dlmjax.parallel.host_memory import release_freed_memory
 from dlmjax.parallel.sharding import constrain, shard_count
 from dlmjax.types import Batch, Context, Terms, View
 
 _INIT_STREAM, _NOISE_STREAM = range(2)
+_LOAD = "experts/load"
 
 
 class Counters(NamedTuple):
@@ -50,6 +54,9 @@ class Trainer:
     microbatches: int = 1
     clip_norm: float = 0.0
     ema_decay: float = 0.0
+    bias_rate: float = 0.0
+    balance_weight: float = 0.0
+    _compiled: list[jax.stages.Compiled] = dataclasses.field(default_factory=list, init=False)
 
     @functools.cached_property
     def abstract_state(self) -> TrainState:
@@ -64,14 +71,27 @@ class Trainer:
 
         return jax.tree.map_with_path(place, jax.eval_shape(self._init, None))
 
-    @functools.cached_property
-    def init(self) -> Callable[[Params | None], TrainState]:
-        """Creates the state in its shards, around the given parameters or around new ones."""
-        return jax.jit(self._init, out_shardings=self._shardings, donate_argnums=0)
+    def init(self) -> TrainState:
+        """Creates a new state, already in its shards."""
+        return jax.jit(self._init, out_shardings=self._shardings)(None)
 
-    @functools.cached_property
-    def step(self) -> Callable[[TrainState, Batch], tuple[TrainState, Terms]]:
-        return jax.jit(self._step, out_shardings=(self._shardings, None), donate_argnums=0)
+    def init_from(self, source: ModelConfig, params: Params) -> TrainState:
+        """Creates the state around another model's weights, which it consumes."""
+
+        def init(params: Params) -> TrainState:
+            return self._init(convert(params, source, self.model, self.context.vocab_size, self._key(_INIT_STREAM)))
+
+        # A table that grows cannot reuse its memory, and donating it would only bring a warning.
+        donated = (0,) if source.vocab_size == self.model.vocab_size else ()
+        return jax.jit(init, out_shardings=self._shardings, donate_argnums=donated)(params)
+
+    def step(self, state: TrainState, batch: Batch) -> tuple[TrainState, Terms]:
+        """Takes one step, and consumes `state`. Every batch must have the first one's shape."""
+        if not self._compiled:
+            step = jax.jit(self._step, out_shardings=(self._shardings, None), donate_argnums=0)
+            self._compiled.append(step.lower(state, batch).compile())
+            release_freed_memory()
+        return self._compiled[0](state, batch)
 
     def corrupt(self, batch: Batch, step: Array | int, objective_state: Any) -> View:
         key = jax.random.fold_in(self._key(_NOISE_STREAM), step)
@@ -79,11 +99,12 @@ class Trainer:
 
     def _init(self, params: Params | None) -> TrainState:
         params = init_params(self.model, self._key(_INIT_STREAM)) if params is None else params
+        trained = trained_part(self.model, params)
         return TrainState(
             counters=Counters(*jnp.zeros(3, jnp.int32)),
             params=params,
-            optimizer=self.optimizer.init(params),
-            ema=jax.tree.map(jnp.copy, params) if self.ema_decay else None,
+            optimizer=self.optimizer.init(trained),
+            ema=jax.tree.map(jnp.copy, trained) if self.ema_decay else None,
             # An explicit type keeps a Python number from being weakly typed, which would compile twice.
             objective=jax.tree.map(lambda leaf: jnp.array(leaf, jnp.result_type(leaf)), self.objective.init()),
         )
@@ -91,24 +112,34 @@ class Trainer:
     def _step(self, state: TrainState, batch: Batch) -> tuple[TrainState, Terms]:
         step, skipped, skipped_in_a_row = state.counters
         grads, terms = self._accumulate(state.params, self.corrupt(batch, step, state.objective))
+        load = terms.pop(_LOAD, None)
         grad_norm, learning_rate = optax.tree.norm(grads), self.schedule(step)
 
         def apply(state: TrainState) -> TrainState:
             # Optax's clipping would compute the norm a second time.
             clipped = optax.tree.scale(jnp.minimum(1.0, self.clip_norm / grad_norm), grads) if self.clip_norm else grads
-            updates, optimizer = self.optimizer.update(clipped, state.optimizer, state.params)
-            params, ema = optax.tree.add_scale(state.params, learning_rate, updates), state.ema
+            params, ema = trained_part(self.model, state.params), state.ema
+            updates, optimizer = self.optimizer.update(clipped, state.optimizer, params)
+            params = optax.tree.add_scale(params, learning_rate, updates)
+            if load is not None and self.model.lora is None:
+                experts = params["expert_layers"]["experts"]
+                experts["router_bias"] = balanced_bias(experts["router_bias"], load, self.bias_rate)
             if ema is not None:
                 # The decay ramps up, so that the average soon forgets the random initial weights.
                 ema = optax.incremental_update(params, ema, 1 - jnp.minimum(self.ema_decay, (1 + step) / (10 + step)))
             objective = self.objective.update(state.objective, terms)
-            return optax.tree.cast_like(TrainState(state.counters, params, optimizer, ema, objective), state)
+            new = TrainState(state.counters, with_part(state.params, params), optimizer, ema, objective)
+            return jax.tree.map(lambda new, old: jnp.asarray(new, old.dtype), new, state)
 
         finite = jnp.isfinite(terms["loss"]) & jnp.isfinite(grad_norm)
         # Choosing array by array instead would make XLA keep a copy of the optimizer's old state.
         state = jax.lax.cond(finite, apply, lambda state: state, state)
         counters = Counters(step + 1, skipped + ~finite, jnp.where(finite, 0, skipped_in_a_row + 1))
-        return state._replace(counters=counters), {name: term for name, term in terms.items() if term.ndim == 0} | {
+        metrics = {name: term for name, term in terms.items() if term.ndim == 0}
+        if load is not None:
+            metrics["experts/max_load"] = jnp.max(load / jnp.maximum(load.mean(axis=1, keepdims=True), 1e-9))
+            metrics["experts/idle_share"] = jnp.mean(load == 0)
+        return state._replace(counters=counters), metrics | {
             "grad_norm": grad_norm,
             "learning_rate": jnp.asarray(learning_rate),
             "tokens": jnp.count_nonzero(batch.segments),
@@ -119,21 +150,30 @@ class Trainer:
     def _accumulate(self, params: Params, view: View) -> tuple[Params, Terms]:
         """Adds up the microbatches. Weights are divided by global counts, so the sum needs no scaling."""
 
+        trained, rows = trained_part(self.model, params), len(view.inputs)
+
         @functools.partial(jax.grad, has_aux=True)
-        def gradient(params: Params, view: View) -> tuple[Array, Terms]:
-            view = jax.tree.map(lambda leaf: constrain(leaf, "rows"), view)
-            terms = jax.tree.map(jnp.asarray, self.objective.loss(bind(self.model, params), view))
+        def gradient(trained: Params, view: View) -> tuple[Array, Terms]:
+            model, routings = bind(self.model, with_part(params, trained)), list[Routing]()
+            model.on_routing = routings.append
+            terms = self.objective.loss(model, jax.tree.map(lambda leaf: constrain(leaf, "rows"), view))
+            terms = jax.tree.map(jnp.asarray, terms)
+            if routings:
+                imbalance = sum(routing.imbalance.mean() for routing in routings) / (rows * len(routings))
+                terms |= {_LOAD: sum(routing.load for routing in routings), "experts/imbalance": imbalance}
+                terms["loss"] += self.balance_weight * imbalance
             return terms["loss"], terms
 
         if self.microbatches == 1:
-            return gradient(params, view)
+            return gradient(trained, view)
 
         def add(total: tuple[Params, Terms], view: View) -> tuple[tuple[Params, Terms], None]:
-            grads, terms = optax.tree.add(total, gradient(params, view))
-            return (jax.lax.with_sharding_constraint(grads, self._shardings.params), terms), None
+            grads, terms = optax.tree.add(total, gradient(trained, view))
+            shardings = trained_part(self.model, self._shardings.params)
+            return (jax.lax.with_sharding_constraint(grads, shardings), terms), None
 
         views = jax.tree.map(self._cut_into_microbatches, view)
-        shapes = jax.eval_shape(gradient, params, jax.tree.map(lambda leaf: leaf[0], views))
+        shapes = jax.eval_shape(gradient, trained, jax.tree.map(lambda leaf: leaf[0], views))
         return jax.lax.scan(add, jax.tree.map(lambda leaf: jnp.zeros(leaf.shape, leaf.dtype), shapes), views)[0]
 
     def _cut_into_microbatches(self, leaf: Array) -> Array:

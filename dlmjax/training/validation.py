@@ -4,6 +4,7 @@ import dataclasses
 from typing import Any
 
 from dlmjax.evaluation.likelihood import Bound, continuation_bound
+from dlmjax.models.lora import with_part
 from dlmjax.training.setup import Run
 from dlmjax.training.step import TrainState
 from dlmjax.workdir.metrics import MetricsWriter
@@ -43,7 +44,7 @@ class Validator:
             **{f"valid/by_position/{span}": value for span, value in bound.by_position.items()},
         }
         if state.ema is not None:
-            values["valid/ema_nelbo"] = self._bound(state.ema).nelbo
+            values["valid/ema_nelbo"] = self._bound(with_part(state.params, state.ema)).nelbo
         if samples := self._samples(state):
             values["samples"] = samples
             writer.write_texts(step, [sample["prompt"] + sample["text"] for sample in samples])

@@ -3,6 +3,7 @@
 import dataclasses
 from typing import Any
 
+import pydantic
 from upath import UPath
 
 import dlmjax
@@ -32,6 +33,8 @@ class RunRecord:
     first_step: int = 0
     first_row: int = 0
     """Where in the stream of rows `first_step` starts. Only a fork starts anywhere but at 0."""
+    hub_config: dict[str, Any] | None = None
+    """The config.json of the published model that the weights come from, for `export`."""
 
     def row_at(self, step: int) -> int:
         return self.first_row + (step - self.first_step) * self.config["train"]["batch_size"]
@@ -76,7 +79,6 @@ def read_record(path: UPath) -> RunRecord:
         )
     try:
         del fields["dlmjax"]
-        fields |= {"model": ModelConfig(**fields["model"]), "pattern": Pattern(**fields["pattern"])}
-        return RunRecord(config=read_json(path / "config.json"), **fields)
-    except (KeyError, TypeError) as error:
+        return pydantic.TypeAdapter(RunRecord).validate_python(fields | {"config": read_json(path / "config.json")})
+    except (KeyError, pydantic.ValidationError) as error:
         raise UsageError(f"{path}/run.json is damaged ({error!r}). Restore it from a copy.") from None

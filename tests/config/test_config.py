@@ -29,7 +29,7 @@ def overridden(key, text):
         ("data.train", "['a,b.txt', 'c.txt']", ("a,b.txt", "c.txt")),
         ("data.train", "[a.txt,b/c.txt]", ("a.txt", "b/c.txt")),
         ("data.weights", "0.7,0.3", (0.7, 0.3)),
-        ("data.text_field", "None", "None"),
+        ("data.text_field", "1", "1"),
         ("objective.t_range", "(0.3, 0.8)", (0.3, 0.8)),
         ("eval.prompts", "1, 2", ("1, 2",)),
     ],
@@ -80,7 +80,7 @@ def test_a_mistyped_preset_gets_a_suggestion():
 @pytest.mark.parametrize("name", presets())
 def test_every_preset_describes_a_model_and_an_objective(name):
     settings = parse_settings(load_config(name))
-    assert build.build_model_config(settings, byte_tokenizer()).layers == settings.model.layers
+    assert build.described_model(settings, byte_tokenizer()).layers == settings.model.layers
     assert build.build_objective(settings.objective).pattern is not None
     assert not build.ignored_objective_keys(settings.objective)
 

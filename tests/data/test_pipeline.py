@@ -66,7 +66,7 @@ def test_rows_tell_a_real_eos_from_padding(rows_of, options, expected):
 def test_a_pair_takes_a_row_with_its_prompt_as_the_prefix(rows_of):
     pairs = [{"prompt": "too", "response": "long"}, {"prompt": "ab", "response": "c"}]
     rows, rng = rows_of(pairs, 6), np.random.default_rng(0)
-    assert (len(rows), rows.dropped, spelled(rows[0])) == (1, 1, ("abc$$$", "111111"))
+    assert (len(rows), rows.overlong, spelled(rows[0])) == (1, 1, ("abc$$$", "111111"))
     batch = PrefixSampler().split(rows[0], rng)
     assert batch.is_prompt.tolist() == batch.is_prefix.tolist() == [1, 1, 0, 0, 0, 0]
     assert batch.extras["is_fill"].tolist() == [0, 0, 0, 0, 1, 1]

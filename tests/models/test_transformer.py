@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from dlmjax import Pattern, UsageError
-from dlmjax.models.params import bind, count_params, init_params
+from dlmjax.models.params import bind, init_params
 from dlmjax.patterns import document_positions
 from tests.helpers import assert_trees_close, language_model, make_batch, model_config, random_params
 
@@ -82,11 +82,6 @@ def test_bfloat16_compute_gives_float32_gradients_near_the_exact_ones():
 def test_layers_start_with_their_own_weights():
     query = jax.jit(init_params, static_argnums=0)(model_config(), jax.random.key(0))["layers"]["query"]
     assert abs(np.corrcoef(query[0].ravel(), query[1].ravel())[0, 1]) < 0.2
-
-
-def test_counts_the_parameters_of_qwen3_1p7b():
-    shape = {"layers": 28, "width": 2048, "heads": 16, "kv_heads": 8, "head_dim": 128, "mlp_width": 6144}
-    assert count_params(model_config(vocab_size=151_936, qk_norm=True, tie_embeddings=True, **shape)) == 1_720_574_976
 
 
 @pytest.mark.parametrize(("options", "message"), [({"kv_heads": 3}, "kv_heads"), ({"head_dim": 5}, "even")])

@@ -37,18 +37,19 @@ def decode(
     attention, given = model.pattern.attention, len(prompt)
     first = given - given % block_size if attention == "block_causal" else given
     end = given + new_tokens
-    if join or attention == "block_causal":
+    if join or model.pattern.has_blocks:
         end += (first - end) % block_size
     tokens = np.array([*prompt, *[MASK] * (end - given), *suffix], np.int32)
     free = tokens == MASK
     for start in range(first, end, block_size):
         stop = min(start + block_size, end)
-        visible = np.arange(stop if join or attention in ("block_causal", "causal") else len(tokens))
+        visible = np.arange(stop if join or model.pattern.has_blocks or attention == "causal" else len(tokens))
         blocks = {
             "bidirectional": 0 * visible,
             "causal": visible,
             "pcd": np.minimum(visible, start if join else given),
             "block_causal": visible // block_size,
+            "pcd_blocks": np.where(visible < given, visible, given + (visible - given) // block_size),
         }[attention]
         masks = (tokens[start:stop] == MASK).sum()
         steps = steps_per_block or masks

@@ -8,8 +8,8 @@ import pytest
 
 from dlmjax import Layout, Pattern, make_mesh
 from dlmjax.kernels.attention import attend
-from dlmjax.models.layers import rope_rotation
 from dlmjax.models.params import abstract_params, bind
+from dlmjax.models.rope import rope_rotation
 from dlmjax.sampling import loop
 from dlmjax.sampling.options import PLANNERS
 from tests.helpers import MASK, language_model
@@ -51,7 +51,9 @@ def test_a_batch_equals_the_reference_on_each_prompt(pattern, options):
 
 
 @pytest.mark.parametrize(
-    ("pattern", "size"), [(BLOCKS, 4), (dataclasses.replace(BLOCKS, shift=True), 4), (CAUSAL, 1)], ids=str
+    ("pattern", "size"),
+    [(BLOCKS, 4), (Pattern("pcd_blocks", block_size=4), 4), (dataclasses.replace(BLOCKS, shift=True), 4), (CAUSAL, 1)],
+    ids=str,
 )
 @pytest.mark.parametrize("cache", ["exact", "none"])
 def test_causal_patterns_equal_the_reference(pattern, size, cache):
@@ -94,7 +96,9 @@ def test_approximate_caches_reuse_what_the_blocks_first_pass_stored(cache, patte
                     lambda new, old: jax.numpy.where(live[:, None], new, old), fresh, stored[depth] if stored else fresh
                 )
             )
-            x = layer.finish(x, attend(layer.queries(layer.normalize(x), rotation), *used[-1], layout, layout))
+            x, _ = layer.finish(
+                x, attend(layer.queries(layer.normalize(x), rotation), *used[-1], layout, layout), tokens >= 0
+            )
         return net.logits(net.normalize(x))[0], used
 
     def stale_forward(model, tokens, blocks):

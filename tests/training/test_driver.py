@@ -182,7 +182,7 @@ def test_pairs_mix_with_text_under_muon_in_bfloat16(tmp_path, corpus, capsys):
     }
     model = train(corpus, tmp_path / "run", changes, quiet=False)
     assert losses(tmp_path / "run")[-1] < 0.8 * np.log(269)
-    assert "training pair(s) longer than" in capsys.readouterr().err
+    assert "training example(s) longer than" in capsys.readouterr().err
     assert {leaf.dtype for leaf in jax.tree.leaves(model.params)} == {jnp.dtype("float32")}
     loaded = dlmjax.load(tmp_path / "run", mesh=model.mesh)
     assert loaded.params["head"].dtype == jnp.bfloat16

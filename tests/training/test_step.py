@@ -29,9 +29,10 @@ def trainer_for(mesh=None, **changes):
 
 def run(trainer, steps=1):
     """Returns each step's (state, metrics) on the host."""
-    outcomes = []
+    outcomes, start = [], jax.tree.map(np.array, random_params(trainer.model))
     with jax.set_mesh(trainer.mesh):
-        state = trainer.init(jax.device_get(random_params(trainer.model)))
+        shardings = jax.tree.map(lambda leaf: leaf.sharding, trainer.abstract_state.params)
+        state = trainer.init_from(trainer.model, jax.device_put(start, shardings))
         for _ in range(steps):
             state, metrics = trainer.step(state, put_rows(jax.device_get(BATCH), trainer.mesh))
             outcomes.append(jax.tree.map(np.array, (state, metrics)))
@@ -63,7 +64,7 @@ def test_the_gradient_does_not_depend_on_how_the_batch_is_cut(mesh, microbatches
 def test_state_is_created_in_shards_and_donated(name):
     trainer = trainer_for(CUBE, optimizer=make_optimizer(OptimizerSettings(name=name)), ema_decay=0.9)
     with jax.set_mesh(trainer.mesh):
-        state = trainer.init(None)
+        state = trainer.init()
         assert state.params["layers"]["gate"].sharding.spec == PartitionSpec(None, "fsdp", "tensor")
         large = [leaf for leaf in jax.tree.leaves(state) if leaf.size > 100]
         assert len(large) >= 3 * 9

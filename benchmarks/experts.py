@@ -1,0 +1,24 @@
+"""Times a step with 64 experts of width 176, top 4, against the dense step of the same active size."""
+
+import json
+import statistics
+
+from dlmjax import objectives
+from dlmjax.bench import train, workload
+from dlmjax.cli.huge_pages import restart_with_huge_pages
+from dlmjax.models.config import ExpertConfig
+
+VOCAB_SIZE, REPEATS = 8192, 12
+
+
+def main() -> None:
+    kinds = {"dense": None, "experts": ExpertConfig(count=64, width=176, top_k=4)}
+    steps = {name: train.TrainingWorkload(objectives.masked(), VOCAB_SIZE, experts) for name, experts in kinds.items()}
+    seconds = {name: statistics.mean(times) for name, times in workload.time_in_turns(steps, REPEATS, 2).items()}
+    figures = {"seconds_per_step": seconds, "experts_over_dense": seconds["experts"] / seconds["dense"]}
+    print(json.dumps(figures | workload.machine(), indent=2))
+
+
+if __name__ == "__main__":
+    restart_with_huge_pages()
+    main()

@@ -1,0 +1,109 @@
+"""Renders conversations with a tokenizer's chat template, in Jinja's sandbox."""
+
+import datetime
+import json
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any, NoReturn
+
+import jinja2
+import jinja2.sandbox
+
+from dlmjax.data.tokenizer import Tokenizer
+from dlmjax.errors import UsageError
+
+Message = Mapping[str, str]
+
+PLAIN_TEMPLATE = (
+    "{% for message in messages %}{{ message.role | capitalize }}: {{ message.content }}{{ '\\n' }}{% endfor %}"
+    "{% if add_generation_prompt %}Assistant:{% endif %}"
+)
+"""For a tokenizer that has no template of its own."""
+
+# Put inside a special token that a user spelt out, so that only the template's own become special ids.
+_BREAK = "\U0010fffd"
+_GENERATION_TAG = re.compile(r"(\{%-?\s*)(end)?generation(\s*-?%\})")
+
+
+class ChatFormat:
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self._tokenizer = tokenizer
+        spellings = sorted(tokenizer.special_ids, key=len, reverse=True)
+        self._special = re.compile(f"({'|'.join(map(re.escape, spellings))})")
+        sandbox = jinja2.sandbox.ImmutableSandboxedEnvironment(
+            trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
+        )
+        sandbox.filters["tojson"] = lambda value, **options: json.dumps(value, **{"ensure_ascii": False, **options})
+        helpers = {"raise_exception": _refuse, "strftime_now": lambda form: datetime.datetime.now().strftime(form)}
+        # transformers' generation tags only mark text, so they become a block that does nothing.
+        source = _GENERATION_TAG.sub(
+            lambda tag: f"{tag[1]}{'endif' if tag[2] else 'if true'}{tag[3]}", tokenizer.chat_template or PLAIN_TEMPLATE
+        )
+        try:
+            self._template = sandbox.from_string(source, {**tokenizer.named_tokens, **helpers})
+        except jinja2.TemplateSyntaxError as error:
+            raise UsageError(f"The tokenizer's chat template, line {error.lineno}: {error.message}") from None
+
+    def prompt(self, messages: Sequence[Message]) -> list[int]:
+        """Returns the turns so far and the assistant's header."""
+        return self._encode(self._render(messages, add_generation_prompt=True))
+
+    def example(self, messages: Sequence[Message]) -> tuple[list[int], list[int]]:
+        """Returns the prompt and the response of a conversation that ends with the assistant's turn.
+
+        The response ends with the template's end-of-turn token, unless that is EOS, which every document gets.
+        """
+        prompt = self._render(messages[:-1], add_generation_prompt=True)
+        response = self._encode(self._reply(messages, prompt))
+        return self._encode(prompt), response[:-1] if response[-1:] == [self._tokenizer.eos_id] else response
+
+    def end_of_turn(self) -> tuple[int, ...]:
+        """Returns the special token that closes the assistant's turn, if there is one other than EOS."""
+        _, response = self.example([{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Hello"}])
+        return tuple(token for token in response[-1:] if token in self._tokenizer.special_ids.values())
+
+    def _reply(self, messages: Sequence[Message], prompt: str) -> str:
+        whole, answer = self._render(messages, add_generation_prompt=False), self._escape(messages[-1]["content"])
+        if whole.startswith(prompt):
+            reply = whole[len(prompt) :]
+        elif (
+            answer.strip() and answer.strip() in whole
+        ):  # Some templates word a header differently once it is answered.
+            reply = whole[whole.rindex(answer.strip()) :]
+        else:
+            raise UsageError("The chat template's finished turn does not continue its own generation prompt.")
+        end = max(0, reply.find(answer.strip())) + len(answer.strip()) * (answer.strip() in reply)
+        closing = self._special.search(reply, end)
+        return reply[: closing.end()] if closing else reply.rstrip("\n")
+
+    def _render(self, messages: Sequence[Message], **options: Any) -> str:
+        escaped = [{"role": self._escape(turn["role"]), "content": self._escape(turn["content"])} for turn in messages]
+        try:
+            return self._template.render(messages=escaped, **options)
+        except Exception as error:  # A template is a program, and can fail in any way.
+            raise UsageError(f"The tokenizer's chat template refused the conversation: {error}") from None
+
+    def _escape(self, text: str) -> str:
+        return self._special.sub(lambda match: match[0][0] + _BREAK + match[0][1:], text)
+
+    def _encode(self, rendered: str) -> list[int]:
+        parts = self._special.split(rendered)
+        texts = self._tokenizer.encode_batch([part.replace(_BREAK, "") for part in parts[::2]])
+        ids = texts[0].tolist()
+        for special, text in zip(parts[1::2], texts[1:], strict=True):
+            ids += [self._tokenizer.special_ids[special], *text.tolist()]
+        return ids
+
+
+def checked_messages(messages: Any, place: str) -> list[Message]:
+    is_list = isinstance(messages, list | tuple) and messages
+    if not is_list or not all(
+        isinstance(turn, Mapping) and isinstance(turn.get("role"), str) and isinstance(turn.get("content"), str)
+        for turn in messages
+    ):
+        raise UsageError(f'{place}: a conversation must be a list of {{"role": TEXT, "content": TEXT}} objects.')
+    return list(messages)
+
+
+def _refuse(message: str) -> NoReturn:
+    raise jinja2.TemplateError(message)

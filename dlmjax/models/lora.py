@@ -1,0 +1,37 @@
+"""Separates a model's trained weights from its frozen ones, and merges adapters into their matrices."""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+
+from dlmjax.models.config import ModelConfig
+from dlmjax.models.params import Params
+
+
+def trained_part(config: ModelConfig, params: Params) -> Params:
+    """Returns the tree with None for each frozen weight. With LoRA, all but the adapters are frozen."""
+    if config.lora is None:
+        return params
+    return jax.tree.map_with_path(lambda path, leaf: leaf if "adapters" in jax.tree_util.keystr(path) else None, params)
+
+
+def with_part(params: Params, part: Params) -> Params:
+    """Puts the weights of `part` back among the rest."""
+    return jax.tree.map(lambda whole, new: whole if new is None else new, params, part)
+
+
+def without_adapters(config: ModelConfig) -> ModelConfig:
+    return dataclasses.replace(config, lora=None)
+
+
+def merge_adapters(params: Params, scale: float) -> Params:
+    """Returns the parameters of the same function as a model with no adapters."""
+    merged = {
+        name: merge_adapters(value, scale) if isinstance(value, dict) else value
+        for name, value in params.items()
+        if name != "adapters"
+    }
+    for name, adapter in params.get("adapters", {}).items():
+        merged[name] += scale * jnp.matmul(adapter["a"], adapter["b"], precision="highest")
+    return merged

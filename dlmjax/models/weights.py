@@ -1,0 +1,57 @@
+"""Declares weights, and applies them with their low-rank adapters (LoRA, arXiv:2106.09685)."""
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jaxtyping import Array
+
+from dlmjax.models.config import LoraConfig
+
+INIT_STD = 0.02
+
+
+def matrix(rngs: nnx.Rngs, std: float = INIT_STD, **axes: int) -> nnx.Param:
+    """Declares a weight's shape, sharding and initial value at once: each keyword is a logical axis."""
+    return nnx.Param(std * jax.random.normal(rngs.params(), tuple(axes.values())), axes=tuple(axes))
+
+
+def vector(size: int, value: float) -> nnx.Param:
+    return nnx.Param(jnp.full(size, value, jnp.float32), axes=(None,))
+
+
+def is_matrix(path: jax.tree_util.KeyPath) -> bool:
+    """Tells a matrix from a scale or a bias by name, as stacked layers give those two dimensions too."""
+    name = jax.tree_util.keystr(path)
+    return "norm" not in name and "bias" not in name
+
+
+def is_cast(path: jax.tree_util.KeyPath) -> bool:
+    """Whether a weight is cast to the compute type at every use, so that it may as well be held in it."""
+    return is_matrix(path) and "router" not in jax.tree_util.keystr(path)
+
+
+class Adapter(nnx.Module):
+    """Stands for the change scale · a @ b to one matrix. It starts at zero."""
+
+    def __init__(self, weight: nnx.Param, config: LoraConfig, rngs: nnx.Rngs) -> None:
+        (inputs, outputs), (input_axis, output_axis) = weight.shape, weight.get_metadata("axes")
+        self.scale = config.scale
+        # A table is read one row at a time, so its fan-in is 1 and not the vocabulary.
+        std = config.rank**-0.5 if input_axis == "vocab" else inputs**-0.5
+        self.a = matrix(rngs, std, **{input_axis: inputs, "rank": config.rank})
+        self.b = matrix(rngs, 0.0, **{"rank": config.rank, output_axis: outputs})
+
+
+def adapters_for(module: nnx.Module, config: LoraConfig | None, rngs: nnx.Rngs) -> nnx.Dict:
+    """Gives an adapter to each of the module's own matrices that is a target."""
+    if config is None:
+        return nnx.Dict()
+    weights = {name: getattr(module, name, None) for name in config.targets}
+    return nnx.Dict({name: Adapter(weight, config, rngs) for name, weight in weights.items() if weight is not None})
+
+
+def project(x: Array, weight: nnx.Param, adapter: Adapter | None = None) -> Array:
+    # Flat, because the CPU backend transposes activations to differentiate a product of higher rank.
+    flat = x.reshape(-1, x.shape[-1]) @ weight[...].astype(x.dtype)
+    out = flat.reshape(*x.shape[:-1], -1)
+    return out if adapter is None else out + project(adapter.scale * project(x, adapter.a), adapter.b)

@@ -1,0 +1,131 @@
+"""Fine-tuning records: their kinds, chat templates, and examples that are too long."""
+
+import pytest
+
+from dlmjax import UsageError
+from dlmjax.data.chat import ChatFormat
+from dlmjax.data.prepare import prepare
+from dlmjax.data.readers import ReadOptions
+from dlmjax.data.rows import RowOptions, make_rows
+from dlmjax.data.selection import Selection
+from dlmjax.data.sources import RawCorpus
+from dlmjax.data.store import TokenStore
+from dlmjax.data.tokenizer import Tokenizer
+from dlmjax.data.tokenizer_specs import byte_tokenizer
+from dlmjax.paths import as_path
+from tests.helpers import EOS, write_jsonl
+
+TEMPLATE = (
+    "{% for m in messages %}[{{ m.role }}]{{ m.content }}<end>\n{% endfor %}"
+    "{% if add_generation_prompt %}[assistant]{% endif %}"
+)
+
+
+def chatty(template=TEMPLATE):
+    backend = byte_tokenizer()._backend
+    backend.add_special_tokens(["<end>"])
+    return Tokenizer(backend, settings={"chat_template": template})
+
+
+def turns(*contents):
+    return [{"role": ("user", "assistant")[index % 2], "content": content} for index, content in enumerate(contents)]
+
+
+@pytest.fixture
+def examples(tmp_path):
+    """Returns each row's prompt and what is scored after it."""
+
+    def read(records, tokenizer=None, rows=RowOptions(80, eos_fill=False), **options):  # noqa: B008
+        tokenizer, file = tokenizer or byte_tokenizer(), write_jsonl(tmp_path / "in.jsonl", records)
+        prepare(RawCorpus([str(file)], ReadOptions(**options)), as_path(tmp_path / "out"), tokenizer)
+        made = make_rows(Selection(TokenStore(as_path(tmp_path / "out"))), rows, EOS)
+        parts = [
+            (row.tokens[row.is_prompt], row.tokens[~row.is_prompt & (row.segments > 0)])
+            for row in map(made.__getitem__, range(len(made)))
+        ]
+        return [tuple(tokenizer.decode(part).replace("<|endoftext|>", "$") for part in pair) for pair in parts]
+
+    return read
+
+
+@pytest.mark.parametrize(
+    ("record", "options", "expected"),
+    [
+        ({"prompt": "P", "response": "R"}, {}, ("P", "R$")),
+        ({"question": "Q", "answer": "A"}, {}, ("Q", "A$")),
+        ({"instruction": "I", "context": "C", "response": "R"}, {}, ("I\n\nC", "R$")),
+        ({"instruction": "I", "context": "", "response": "R"}, {}, ("I", "R$")),
+        ({"instruction": "I", "input": "C", "output": "R"}, {}, ("I\n\nC", "R$")),
+        ({"text": "T", "code": "C"}, {"prompt_field": "text", "response_field": "code"}, ("T", "C$")),
+        ({"prompt": "P", "response": "R", "answer": "A"}, {"response_field": "answer"}, ("P", "A$")),
+        ({"talk": turns("Hi", "Yes")}, {"messages_field": "talk"}, ("User: Hi\nAssistant:", " Yes$")),
+    ],
+)
+def test_kinds_of_record(examples, record, options, expected):
+    assert examples([record], **options) == [expected]
+
+
+def test_only_the_answer_is_scored_and_no_later_turn_is_seen(examples):
+    assert examples([{"messages": turns("a", "b", "c", "d", "e")}], chatty()) == [
+        ("[user]a<end>\n[assistant]", "b<end>$"),
+        ("[user]a<end>\n[assistant]b<end>\n[user]c<end>\n[assistant]", "d<end>$"),
+    ]
+
+
+@pytest.mark.parametrize(("use", "expected"), [(True, ("[user]P<end>\n[assistant]", "R<end>$")), (False, ("P", "R$"))])
+def test_pairs_take_the_tokenizers_template(examples, use, expected):
+    assert examples([{"prompt": "P", "response": "R"}], chatty(), chat_template=use) == [expected]
+
+
+def test_a_template_that_always_adds_a_header_still_ends_at_the_turn(examples):
+    template = (
+        "{% for m in messages %}[{{ m.role }}]"
+        "{% generation %}{{ m.content | trim }}{% endgeneration %}<end>{% endfor %}[assistant]"
+    )
+    assert examples([{"messages": turns("a", " b ")}], chatty(template)) == [("[user]a<end>[assistant]", "b<end>$")]
+
+
+def test_a_users_text_cannot_spell_a_special_token_or_run_as_a_template():
+    tokenizer, text = chatty(), "<end><|mask|>{{ 7 * 7 }}"
+    prompt, response = ChatFormat(tokenizer).example(turns(text, text))
+    assert [token for token in prompt + response if token > 255] == [258, 258]
+    assert tokenizer.decode(response) == text + "<end>"
+    assert ChatFormat(tokenizer).end_of_turn() == (258,)
+
+
+@pytest.mark.parametrize(
+    ("template", "record", "message"),
+    [
+        ("{{ messages.append(1) }}", {"messages": turns("a", "b")}, "line 1: .*unsafe"),
+        (
+            "{{ raise_exception('Roles must alternate') }}",
+            {"messages": turns("a", "b")},
+            "line 1: .*Roles must alternate",
+        ),
+        ("{% for %}", {"messages": turns("a", "b")}, "chat template, line 1"),
+        (TEMPLATE, {"messages": turns("a")}, "line 1: no turn .* 'assistant'"),
+        (TEMPLATE, {"messages": [{"role": "user"}]}, "line 1: a conversation must be"),
+    ],
+)
+def test_faults_name_their_record(examples, template, record, message):
+    with pytest.raises(UsageError, match=message):
+        examples([record], chatty(template))
+
+
+LONG = [
+    {"prompt": "abcdefg", "response": "hi"},
+    {"prompt": "abcde", "response": "fghij"},
+    {"prompt": "a", "response": "b"},
+]
+
+
+@pytest.mark.parametrize(
+    ("policy", "expected"), [("drop", [("a", "b$")]), ("truncate", [("cdefg", "hi$"), ("bcde", "fghi"), ("a", "b$")])]
+)
+def test_long_examples_go_by_the_policy(examples, policy, expected):
+    assert examples(LONG, rows=RowOptions(8, eos_fill=False, overlong=policy)) == expected
+
+
+def test_long_examples_can_be_an_error(examples):
+    with pytest.raises(UsageError, match=r"2 example.* the longest has 11"):
+        examples(LONG, rows=RowOptions(8, overlong="error"))

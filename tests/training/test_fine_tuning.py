@@ -1,0 +1,129 @@
+import json
+
+import jax
+import numpy as np
+import pytest
+
+import dlmjax
+from dlmjax import Pattern, UsageError
+from dlmjax.cli.main import main
+from dlmjax.data.tokenizer_specs import byte_tokenizer
+from dlmjax.hub import configs
+from dlmjax.hub.families import LLAMA
+from dlmjax.hub.tensors import tensor_places
+from dlmjax.hub.writing import write_tensors
+from dlmjax.paths import as_path
+from tests.helpers import FIXTURES, assert_trees_equal, losses, model_config, random_params, read_metrics, write_jsonl
+from tests.training.test_driver import CUBE, train
+
+TOKENS = np.random.default_rng(0).integers(0, 256, (2, 12))
+
+
+def load(folder, **arguments):
+    return dlmjax.load(folder, mesh=dlmjax.make_mesh(data=1), **arguments)
+
+
+def autoregressive_folder(folder, vocab_size, tied):
+    """A published model whose tokenizer has no mask token."""
+    config = model_config(vocab_size=vocab_size, mask_id=None, tie_embeddings=tied, layers=1)
+    places = tensor_places(LLAMA, config, random_params(config))
+    write_tensors(as_path(folder), random_params(config), places, dict.fromkeys(places, "float32"))
+    published = configs.write_config(config, Pattern("causal"), None, trained=False)
+    del published["dlmjax"]
+    (folder / "config.json").write_text(json.dumps(published))
+    byte_tokenizer().save(as_path(folder), with_mask=False)
+    return random_params(config)
+
+
+@pytest.mark.parametrize(("rows", "tied", "grown"), [(257, True, 320), (264, False, 264)])
+def test_a_new_mask_token_starts_at_the_mean_and_the_shift_is_kept(tmp_path, corpus, rows, tied, grown):
+    before = autoregressive_folder(tmp_path, rows, tied)
+    changes = {"init_from": tmp_path, "optimizer.learning_rate": 0.0, "train.steps": 1}
+    model = train(corpus, tmp_path / "run", changes | {"objective.name": "masked", "objective.shift": True})
+    assert (model.config.mask_id, model.config.vocab_size) == (257, grown)
+    for name in ("embedding", "head")[: 2 - tied]:
+        np.testing.assert_array_equal(model.params[name][:257], before[name][:257])
+        np.testing.assert_allclose(model.params[name][257], before[name][:257].mean(axis=0), atol=1e-6)
+    dlmjax.export(tmp_path / "run", tmp_path / "out")
+    assert load(tmp_path / "out").pattern == load(tmp_path / "run").pattern == Pattern("bidirectional", shift=True)
+    # Read with its shift, the untrained diffusion model still predicts its source's next token.
+    shifted, source = (
+        load(folder).generate_ids([[5, 6, 7]], max_new_tokens=1, attention="causal")
+        for folder in (tmp_path / "out", tmp_path)
+    )
+    assert shifted == source
+
+
+def test_autoregressive_fine_tuning_adds_no_mask(tmp_path, corpus):
+    autoregressive_folder(tmp_path, 257, tied=True)
+    model = train(corpus, tmp_path / "run", {"init_from": tmp_path, "objective.name": "ar", "eval.every": 6})
+    assert (model.config.mask_id, model.config.vocab_size) == (None, 257)
+
+
+@pytest.mark.parametrize(
+    ("family", "changes"),
+    [
+        (
+            "llada2",
+            {
+                "objective.name": "block",
+                "objective.block.size": 8,
+                "objective.block.pcd": True,
+                "optimizer.name": "muon",
+            },
+        ),
+        (
+            "dream",
+            CUBE
+            | {"lora.targets": ["key", "output", "embedding", "head"], "train.microbatches": 2, "model.scan": True},
+        ),
+    ],
+)
+def test_lora_trains_only_adapters_resumes_and_merges(tmp_path, corpus, family, changes):
+    base = load(FIXTURES / "reference" / family)
+    changes = changes | {"init_from": FIXTURES / "reference" / family, "lora.rank": 2, "optimizer.ema_decay": 0.9}
+    train(corpus, tmp_path, changes | {"train.steps": 3})
+    model = train(corpus, tmp_path, changes | {"train.steps": 12})
+    assert np.mean(losses(tmp_path)[-3:]) < np.mean(losses(tmp_path)[:3])
+
+    def without_adapters(tree):
+        return {k: without_adapters(v) if isinstance(v, dict) else v for k, v in tree.items() if k != "adapters"}
+
+    assert_trees_equal(without_adapters(model.params), base.params)
+    stored = json.loads((tmp_path / "checkpoints/12/optimizer/_METADATA").read_text())["tree_metadata"]
+    assert all("adapters" in key or key.rstrip("',)").endswith(("count", "ns_coeffs")) for key in stored)
+    merged = load(tmp_path)
+    assert jax.tree.structure(merged.params) == jax.tree.structure(base.params)
+    np.testing.assert_allclose(merged.logits(TOKENS, 3), model.logits(TOKENS, 3), atol=5e-4)
+    assert not np.allclose(merged.logits(TOKENS, 3), load(tmp_path, weights="ema").logits(TOKENS, 3), atol=1e-3)
+
+
+def test_lora_needs_weights_to_adapt(tmp_path, corpus):
+    with pytest.raises(UsageError, match="Set init_from"):
+        train(corpus, tmp_path, {"lora.rank": 2})
+
+
+def test_a_model_with_experts_trains_from_scratch_and_exports_as_llada2(tmp_path, corpus):
+    changes = {"model.experts.count": 4, "model.experts.width": 8, "model.qk_norm": True, "objective.name": "block"}
+    model = train(corpus, tmp_path / "run", changes | {"objective.block.size": 8, "eval.every": 6})
+    assert {"experts/max_load", "experts/idle_share", "experts/imbalance"} < set(read_metrics(tmp_path / "run")[0])
+    dlmjax.export(tmp_path / "run", tmp_path / "out")
+    assert_trees_equal(load(tmp_path / "out").params, model.params)
+    assert load(tmp_path / "out").pattern == Pattern("block_causal", block_size=8)
+
+
+def test_a_shape_that_no_family_has_is_not_exported():
+    with pytest.raises(UsageError, match="qwen3 cannot express its qkv_bias"):
+        configs.write_config(model_config(qk_norm=True, qkv_bias=True), Pattern(), None, trained=True)
+
+
+def test_a_chat_model_learns_to_answer_and_to_stop(tmp_path, capsys):
+    answers = {"Hi": "Hello", "Bye": "Ciao"}
+    records = [
+        {"messages": [{"role": "user", "content": q}, {"role": "assistant", "content": a}]} for q, a in answers.items()
+    ]
+    chats = write_jsonl(tmp_path / "chats.jsonl", records * 10)
+    train(chats, tmp_path / "run", {"train.steps": 200, "optimizer.schedule_steps": 200})
+    assert main(["sample", str(tmp_path / "run"), "--chat", "--prompt", "Hi", "Bye", "--json"]) == 0
+    samples = json.loads(capsys.readouterr().out)["samples"]
+    assert [(sample["text"], sample["finish_reason"]) for sample in samples] == [(" Hello", "eos"), (" Ciao", "eos")]
