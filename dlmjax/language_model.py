@@ -40,6 +40,8 @@ class LanguageModel:
     published: bool = False
     """Whether the weights are someone else's. They are then run as their own code runs them: a text prompt starts
     with the tokenizer's BOS, and the head's spare rows keep their probability."""
+    first_tokens: tuple[int, ...] = dataclasses.field(default=(), repr=False)
+    """Those of some training documents, from which an autoregressive sample with no prompt starts."""
 
     def generate(self, prompts: str | Sequence[Prompt], **decoding: Any) -> list[str]:
         """Returns each prompt's continuation. The keywords are those of `sample`."""
@@ -67,10 +69,7 @@ class LanguageModel:
           observer: called on the host after every step, to display progress.
           **decoding: the fields of `dlmjax.sampling.Decoding`.
         """
-        defaults = {name: value for name, value in self.decoding.items() if decoding.get(name) is None}
-        if decoding.get("threshold") is not None or (decoding.get("attention") or self.pattern.attention) == "causal":
-            defaults.pop("planner", None)  # Either of those chooses the planner.
-        options = Decoding.of(decoding | defaults)
+        options = self.options(decoding)
         prompts = [prompts] if isinstance(prompts, str) else prompts
         if chat:
             form = ChatFormat(self.tokenizer)
@@ -89,6 +88,7 @@ class LanguageModel:
             self.tokenizer.mask_id,
             self.tokenizer.eos_id,
             self.config.context_length,
+            first_tokens=self.first_tokens,
             unused_ids=() if self.published else tuple(range(self.tokenizer.vocab_size, self.config.vocab_size)),
         )
         samples = decode(
@@ -107,6 +107,13 @@ class LanguageModel:
             self._with_text(sample, prompt, options.stop_strings)
             for sample, prompt in zip(samples, prompt_ids, strict=True)
         ]
+
+    def options(self, decoding: Mapping[str, Any]) -> Decoding:
+        """Returns decoding arguments with this model's defaults filled in."""
+        defaults = {name: value for name, value in self.decoding.items() if decoding.get(name) is None}
+        if decoding.get("threshold") is not None or (decoding.get("attention") or self.pattern.attention) == "causal":
+            defaults.pop("planner", None)  # Either of those chooses the planner.
+        return Decoding.of({**decoding, **defaults})
 
     def logits(self, token_ids: Any, prefix_len: int | Sequence[int] = 0) -> Float[Array, "B L V"]:
         """Returns raw, unshifted logits for a [B, L] array of ids, in the model's own attention pattern.

@@ -44,6 +44,7 @@ def load_stored(stored: StoredModel, dtype: str | None, mesh: Mesh | None) -> La
         mesh,
         decoding=decoding_defaults(stored.hub_config, stored.pattern),
         published=stored.published,
+        first_tokens=stored.first_tokens,
     )
 
 

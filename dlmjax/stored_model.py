@@ -43,6 +43,7 @@ class StoredModel:
     """The config.json of the published model that this is, or that it was trained from."""
     tensor_dtypes: Mapping[str, str] | None = None
     """A Hugging Face folder's."""
+    first_tokens: tuple[int, ...] = ()
     published: bool = False
     """Whether dlmjax had no part in training it."""
 
@@ -115,6 +116,7 @@ def _from_workdir(workdir: UPath, step: int | None, weights: str) -> StoredModel
         read=read,
         step=chosen,
         run_config=record.config,
+        first_tokens=record.first_tokens,
         hub_config=record.hub_config,
     )
 

@@ -20,7 +20,7 @@ def test_importing_touches_no_device():
 
 
 def test_a_workdir_loads_without_its_data_on_any_mesh(tmp_path, trained):
-    moved = shutil.copytree(trained, tmp_path / "a new place", ignore=shutil.ignore_patterns("data"))
+    moved = shutil.copytree(trained, tmp_path / "a new place", ignore=shutil.ignore_patterns("stores"))
     small, large = (
         dlmjax.load(moved, mesh=dlmjax.make_mesh(**sizes)) for sizes in ({"data": 1}, {"fsdp": 2, "tensor": 2})
     )

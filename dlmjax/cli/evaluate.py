@@ -52,10 +52,12 @@ def run(args: argparse.Namespace) -> None:
     stored, model = load_model(args)
 
     from dlmjax.config.parsing import parse_settings
+    from dlmjax.data.rows import JoinedRows
     from dlmjax.display.console import Terminal
     from dlmjax.evaluation.likelihood import continuation_bound
     from dlmjax.paths import as_path
-    from dlmjax.training.corpora import open_validation
+    from dlmjax.training.corpora import fingerprint_of, open_validation, reopen_selection, rows_of
+    from dlmjax.workdir.record import read_record
 
     if stored.run_config is None and not args.data:
         raise UsageError(f"{args.model} is not a workdir, so it has no validation data. Give --data.")
@@ -72,7 +74,11 @@ def run(args: argparse.Namespace) -> None:
         )
     protocol = {key: getattr(args, key) for key in ("max_rows", "prefix_ratio", "draws", "seed")}
     with tempfile.TemporaryDirectory() as scratch, terminal.progress() as show:
-        rows, data_hash = open_validation(data, model.tokenizer, as_path(scratch), terminal.say)
+        if args.data:
+            selections = open_validation(data, model.tokenizer, as_path(scratch), terminal.say)
+        else:
+            selections = [reopen_selection(kept, stored.folder) for kept in read_record(stored.folder).validation]
+        rows = JoinedRows(rows_of(selections, data, model.tokenizer, "validation", terminal.say))
         bound = continuation_bound(
             model,
             rows,
@@ -89,7 +95,11 @@ def run(args: argparse.Namespace) -> None:
             "weights": args.weights,
             "dtype": model.config.dtype,
         }
-        origin = {"data": data.valid or data.train, "data_sha256": data_hash, "dlmjax": dlmjax.__version__}
+        origin = {
+            "data": data.valid or data.train,
+            "data_sha256": fingerprint_of(selections),
+            "dlmjax": dlmjax.__version__,
+        }
         print_json(
             dataclasses.asdict(bound)
             | {"settings": source | {"attention": model.pattern.attention} | origin | canvas | protocol}

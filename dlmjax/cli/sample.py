@@ -3,8 +3,10 @@
 import argparse
 import contextlib
 import dataclasses
+import signal
 import sys
 
+import dlmjax
 from dlmjax.cli.common import add_json_argument, add_model_arguments, load_model, positive, print_json
 from dlmjax.errors import UsageError
 
@@ -69,14 +71,17 @@ def run(args: argparse.Namespace) -> None:
     pairs = read_prompts(args.prompt, args.suffix, args.prompts)
     prompts = [prompt for prompt, _ in pairs for _ in range(args.samples)]
     suffixes = [suffix for _, suffix in pairs for _ in range(args.samples)]
-    _, model = load_model(args)
+    stored, model = load_model(args)
 
     from dlmjax.display.watch import Watcher
     from dlmjax.sampling import Decoding
 
     decoding = {field.name: getattr(args, field.name) for field in dataclasses.fields(Decoding) if field.name in args}
     watcher = Watcher(model.tokenizer, prompts, suffixes, Terminal().console) if args.watch else None
-    with watcher or contextlib.nullcontext():
+    with contextlib.ExitStack() as stack:
+        # Python would hold Ctrl-C back until the compiled loop returns.
+        stack.callback(signal.signal, signal.SIGINT, signal.signal(signal.SIGINT, signal.SIG_DFL))
+        stack.enter_context(watcher or contextlib.nullcontext())
         samples = model.sample(prompts, suffixes=suffixes, chat=args.chat, observer=watcher, **decoding)
 
     if args.json:
@@ -85,7 +90,15 @@ def run(args: argparse.Namespace) -> None:
             | {key: value for key, value in dataclasses.asdict(sample).items() if value is not None}
             for prompt, suffix, sample in zip(prompts, suffixes, samples, strict=True)
         ]
-        print_json({"model": args.model, "settings": decoding, "samples": records})
+        source = {
+            "step": stored.step,
+            "weights": args.weights,
+            "dtype": model.config.dtype,
+            "dlmjax": dlmjax.__version__,
+        }
+        options = vars(model.options(decoding))
+        settings = source | {"pattern": vars(model.pattern), "chat": args.chat} | options
+        print_json({"model": args.model, "settings": settings, "samples": records})
         return
     text = "\n\n---\n\n".join(
         (sample.text if args.chat else prompt + sample.text + suffix)

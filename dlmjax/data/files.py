@@ -34,6 +34,8 @@ _DATA_SUFFIXES: dict[str, Format] = {
 }
 _OTHER_TEXT_SUFFIXES = {"", ".md", ".rst", ".tex", ".py"}
 _COMPRESSION_SUFFIX = re.compile(r"\.(gz|zst|zstd|bz2|xz)$")
+# Marks a workdir or a token store that lies within a corpus's folder.
+_OWN_FILE = re.compile(r"/(run\.json|shard-\d+-of-\d+\.tokens)$")
 _DECOMPRESSORS: dict[bytes, Callable[[Any], Any]] = {
     rb"\x1f\x8b": gzip.open,
     rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18": zstd.open,
@@ -52,10 +54,13 @@ def find_files(inputs: Sequence[str], report: Callable[[str], None] = lambda lin
         elif path.is_dir():
             files = _files_in(path, report)
         elif any(character in given for character in "*?["):
-            matches = path.fs.glob(path.path, detail=True)
-            files = [path.with_segments(name) for name, info in matches.items() if info["type"] != "directory"]
+            matches = (path.with_segments(name) for name in path.fs.glob(path.path))
+            # As in a shell, a hidden file matches only a pattern that starts with a dot.
+            files = [file for file in matches if file.is_file() and (file.name[0] != "." or path.name[0] == ".")]
             if not files:
                 raise UsageError(f"No file matches {given}. Check the pattern.")
+        elif path.exists():
+            raise UsageError(f"{given} is a pipe or a device, and a corpus may be read twice. Save it to a file.")
         else:
             raise UsageError(f"{given} does not exist. Give a file, a folder or a glob.")
         found.update((str(file), file) for file in sorted(files, key=str))
@@ -97,7 +102,9 @@ def _suffix(path: UPath) -> str:
 def _files_in(folder: UPath, report: Callable[[str], None]) -> list[UPath]:
     """Takes a folder's data files, or its other text if it has none, so a README is not read as data."""
     root = folder.path.rstrip("/")
-    files = [folder.with_segments(name) for name in folder.fs.find(root) if "/." not in name[len(root) :]]
+    names = [name for name in folder.fs.find(root) if "/." not in name[len(root) :]]
+    ours = {name.rpartition("/")[0] + "/" for name in names if _OWN_FILE.search(name)} - {root + "/"}
+    files = [folder.with_segments(name) for name in names if not name.startswith(tuple(ours))]
     chosen = [file for file in files if _suffix(file) in _DATA_SUFFIXES] or [
         file for file in files if _suffix(file) in _OTHER_TEXT_SUFFIXES
     ]

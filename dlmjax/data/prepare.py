@@ -82,7 +82,7 @@ def prepare(
                 documents, tokens = documents + len(encoded.documents), tokens + len(encoded.tokens)
                 pairs = encoded.pairs
                 progress(documents, tokens)
-        if not (folder / "tokenizer_config.json").exists():
+        if not all((folder / name).exists() for name in ("tokenizer.json", "tokenizer_config.json")):
             tokenizer.save(folder)
         sha256 = digest([token_hash.hexdigest(), index_hash.hexdigest()])
         manifest = dataclasses.replace(manifest, documents=documents, tokens=tokens, pairs=pairs, sha256=sha256)
@@ -106,6 +106,8 @@ def _find_finished(folder: UPath, wanted: Manifest) -> Manifest | None:
             raise UsageError(f"{folder} holds a store of other inputs, or they have changed since. {mend}")
         if found.shard == wanted.shard:
             return found
+    if (folder / "tokenizer_config.json").exists() and not (folder / "tokenizer.json").exists():
+        raise UsageError(f"{folder} holds a tokenizer_config.json of something else. {mend}")
     if (folder / "tokenizer.json").exists() and read_tokenizer(folder).fingerprint != wanted.tokenizer:
         raise UsageError(f"{folder} holds another tokenizer.json. {mend}")
     return None

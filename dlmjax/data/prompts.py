@@ -16,8 +16,7 @@ def read_prompts(texts: Sequence[str], suffixes: Sequence[str] | None, file: str
     """Returns (prompt, suffix) pairs. With no prompt from anywhere, one empty prompt."""
     pairs = [(check_text(text, "--prompt"), "") for text in texts]
     if file == "-" or (file is None and not texts and _is_piped()):
-        stream = io.TextIOWrapper(io.BytesIO(sys.stdin.buffer.read()), "utf-8-sig", "surrogateescape")
-        pairs += _text_lines(stream, "standard input")
+        pairs += _read_stream(sys.stdin.buffer.read(), "standard input")
     elif file is not None:
         pairs += _read_file(file)
     if file is not None and len(pairs) == len(texts):
@@ -34,18 +33,30 @@ def read_prompts(texts: Sequence[str], suffixes: Sequence[str] | None, file: str
 
 def _read_file(file: str) -> list[tuple[str, str]]:
     path = as_path(file)
-    if not path.is_file():
-        raise UsageError(f"The prompts file {file} does not exist.")
-    with reading(path), open_text(path) as lines:
-        if format_of_name(path) != "jsonl":
-            return _text_lines(lines, file)
-        pairs = []
-        for place, record in json_lines(lines, path):
-            if "prompt" not in record:
-                raise UsageError(f"{place}: there is no field 'prompt'; its fields are {list(record)[:20]}.")
-            suffix = string_field(record, "suffix", place) if record.get("suffix") is not None else ""
-            pairs.append((string_field(record, "prompt", place), suffix))
-        return pairs
+    if not path.exists() or path.is_dir():
+        raise UsageError(f"There is no prompts file {file}.")
+    with reading(path):
+        if not path.is_file():
+            return _read_stream(path.read_bytes(), file)
+        with open_text(path) as lines:
+            return (_json_prompts if format_of_name(path) == "jsonl" else _text_lines)(lines, file)
+
+
+def _read_stream(data: bytes, name: str) -> list[tuple[str, str]]:
+    """A pipe has no file ending, so it is JSON Lines if its first line is an object with a prompt."""
+    lines = list(io.TextIOWrapper(io.BytesIO(data), "utf-8-sig", "surrogateescape"))
+    is_json = lines and lines[0].lstrip().startswith("{") and '"prompt"' in lines[0]
+    return (_json_prompts if is_json else _text_lines)(lines, name)
+
+
+def _json_prompts(lines: Iterable[str], name: str) -> list[tuple[str, str]]:
+    pairs = []
+    for place, record in json_lines(lines, name):
+        if "prompt" not in record:
+            raise UsageError(f"{place}: there is no field 'prompt'; its fields are {list(record)[:20]}.")
+        suffix = string_field(record, "suffix", place) if record.get("suffix") is not None else ""
+        pairs.append((string_field(record, "prompt", place), suffix))
+    return pairs
 
 
 def _text_lines(lines: Iterable[str], name: str) -> list[tuple[str, str]]:

@@ -131,10 +131,15 @@ def json_lines(lines: Iterable[str], path: UPath | str) -> Iterator[tuple[str, d
         if line.isspace():
             continue
         place = f"{path}, line {number}"
+        check_text(line, path, number)
         try:
-            record = json.loads(check_text(line, path, number))
-        except (json.JSONDecodeError, RecursionError) as error:
-            cause = f"{error.msg}, column {error.pos + 1}" if hasattr(error, "pos") else "nested too deeply"  # type: ignore[union-attr]
+            record = json.loads(line)
+        except (ValueError, RecursionError) as error:
+            cause = (
+                f"{error.msg}, column {error.pos + 1}"
+                if isinstance(error, json.JSONDecodeError)
+                else "too large or deep"
+            )
             raise UsageError(
                 f"{place}: not valid JSON ({cause}). Mend or remove the line; each must be one whole object."
             ) from None

@@ -11,6 +11,7 @@ from dlmjax.errors import UsageError
 _MAX_HELD_OUT_TOKENS = 5_000_000
 _MAX_HELD_OUT_RUNS = 64
 _FEW_DOCUMENTS = 10
+_FIRST_TOKENS = 256
 
 
 class Documents(NamedTuple):
@@ -56,10 +57,10 @@ def hold_out(store: TokenStore, share: float) -> tuple[Selection, Selection]:
     over the store. Running text of only a few documents gives up the end of its stream instead.
     """
     share = min(share, _MAX_HELD_OUT_TOKENS / store.tokens)
-    if (store.documents if store.pairs else store.tokens) < 2:
+    if store.tokens < 4 or (store.pairs and store.documents < 2):
         raise UsageError("data.train is too small to hold any of it out. Give more data, or set data.valid.")
     if store.documents < _FEW_DOCUMENTS and not store.pairs:
-        cuts = [store.tokens - max(1, round(share * store.tokens)), store.tokens]
+        cuts = [store.tokens - max(2, round(share * store.tokens)), store.tokens]
     else:
         count = max(1, round(share * store.documents))
         runs = min(count, _MAX_HELD_OUT_RUNS)
@@ -68,8 +69,20 @@ def hold_out(store: TokenStore, share: float) -> tuple[Selection, Selection]:
             length = count // runs + (run < count % runs)
             first = ((2 * run + 1) * store.documents // runs - length + 1) // 2
             cuts += [store.document_start(first), store.document_start(first + length)]
+        limit = round(min(1.5 * _MAX_HELD_OUT_TOKENS, max(0.25, 1.5 * share) * store.tokens))
+        if not store.pairs and sum(cuts[1::2]) - sum(cuts[::2]) > limit:  # A giant document gives only its start.
+            cuts[1::2] = [
+                min(stop, start + max(2, limit // runs)) for start, stop in zip(cuts[::2], cuts[1::2], strict=True)
+            ]
     edges = [0, *cuts, store.tokens]
     return (
         Selection(store, list(zip(edges[::2], edges[1::2], strict=True))),
         Selection(store, list(zip(cuts[::2], cuts[1::2], strict=True))),
     )
+
+
+def first_tokens(stores: Sequence[TokenStore]) -> tuple[int, ...]:
+    """Returns the first tokens of documents spread evenly over the stores."""
+    stride = -(-sum(store.documents for store in stores) // _FIRST_TOKENS)
+    starts = ((store, store.document_start(index)) for store in stores for index in range(0, store.documents, stride))
+    return tuple(int(store.read(start, start + 1)[0]) for store, start in starts)

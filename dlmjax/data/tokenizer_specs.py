@@ -38,8 +38,10 @@ def make_tokenizer(spec: str, corpora: Sequence[RawCorpus] = ()) -> Tokenizer:
         return byte_tokenizer()
     if is_trained(spec):
         size = spec.removeprefix("bpe:")
-        if not size.isdecimal() or int(size) < 258:
-            raise UsageError(f"Tokenizer {spec}: write bpe:N, with N at least 258 (the bytes, EOS and the mask).")
+        if not size.isdecimal() or not 258 <= int(size) <= 1 << 24:
+            raise UsageError(
+                f"Tokenizer {spec}: write bpe:N, with N at least 258 (bytes, EOS and mask) and at most 2^24."
+            )
         samples = (corpus.sample(BPE_SAMPLE_CHARACTERS // len(corpora)) for corpus in corpora)
         return train_bpe(itertools.chain.from_iterable(samples), int(size))
     path = as_path(spec)

@@ -1,6 +1,7 @@
 """Shows text being denoised, step by step."""
 
 import itertools
+import time
 from collections.abc import Sequence
 from typing import Self
 
@@ -14,6 +15,7 @@ from dlmjax.display.console import printable
 
 _MASK = "░"
 _PROMPT_CHARACTERS = 200
+_FRAME_SECONDS = 0.05
 
 
 class Watcher:
@@ -25,6 +27,7 @@ class Watcher:
         self._tokenizer, self._prompts, self._suffixes, self._console = tokenizer, prompts, suffixes, console
         self._live = Live(console=console, auto_refresh=False, transient=True)
         self._previous: np.ndarray | None = None
+        self._shown_at = 0.0
 
     def __call__(self, identity: np.ndarray, tokens: np.ndarray, free: np.ndarray) -> None:
         identity, tokens, free = map(np.array, (identity, tokens, free))
@@ -32,13 +35,23 @@ class Watcher:
         fresh = np.ones_like(free) if previous is None else tokens != previous
         self._previous = tokens
         rows = [row for row in np.argsort(identity[:, 0], kind="stable") if free[row].any()]
-        frame = Text("\n\n").join(
-            self._draw(identity[row, 0], tokens[row, free[row]], fresh[row, free[row]]) for row in rows
-        )
-        if self._console.is_terminal:
-            self._live.update(frame, refresh=True)
-        else:
-            self._console.print(frame, soft_wrap=True)
+        texts = [self._draw(identity[row, 0], tokens[row, free[row]], fresh[row, free[row]]) for row in rows]
+        if not self._console.is_terminal:
+            self._console.print(Text("\n\n").join(texts), soft_wrap=True)
+            return
+        # A frame taller than the terminal could not be erased, so each row gets its share of the lines.
+        room = max(2, self._console.height - 2)
+        shown = texts[: room // 2]
+        lines = [
+            line
+            for text in shown
+            for line in (*text.wrap(self._console, self._console.width)[: room // len(shown) - 1], Text())
+        ]
+        if len(shown) < len(texts):
+            lines[-1] = Text(f"and {len(texts) - len(shown)} more", "dim")
+        time.sleep(max(0.0, self._shown_at + _FRAME_SECONDS - time.monotonic()))
+        self._live.update(Text("\n").join(lines), refresh=True)
+        self._shown_at = time.monotonic()
 
     def _draw(self, index: int, tokens: np.ndarray, fresh: np.ndarray) -> Text:
         text = Text()
@@ -56,6 +69,7 @@ class Watcher:
 
     def __enter__(self) -> Self:
         self._live.start()
+        self._console.show_cursor(True)  # Ctrl-C ends the process with no chance to restore it.
         return self
 
     def __exit__(self, *exception: object) -> None:

@@ -157,6 +157,12 @@ def _token_nll(params: Params, rows: Questions, config: ModelConfig, pattern: Pa
     layout = pattern.layout(segments, is_prefix)
     if pattern.has_blocks:  # Each block is bounded given the clean blocks before it, as it is decoded.
         hidden = model(*two_streams(inputs, tokens, positions, layout))[:, : tokens.shape[1]]
+    elif pattern.has_prefix and pattern.block_size:  # Likewise, but finished blocks have joined the causal prefix.
+        starts = positions - (positions - layout.blocks) % pattern.block_size
+        inputs, doubled, both = two_streams(inputs, tokens, positions, layout)
+        hidden = model(inputs, doubled, both._replace(blocks=jnp.concatenate([starts, positions], axis=1)))[
+            :, : tokens.shape[1]
+        ]
     else:
         hidden = model(inputs, positions, layout)
     if pattern.reads_previous_output:

@@ -75,7 +75,7 @@ def read_params(stored: Mapping[str, StoredTensor], places: Mapping[str, list[Pl
     """Returns the weights in the types and shardings of `like`."""
     by_layer: dict[tuple[Any, ...], list[Place]] = collections.defaultdict(list)
     for place in (place for parts in places.values() for place in parts):
-        by_layer[place.weight, *place.index[:1]].append(place)
+        by_layer[place.weight, *place.at[:1]].append(place)
 
     def read(name: str, wanted: Any) -> jax.Array:
         def to_devices(key: tuple[Any, ...], shape: tuple[int, ...], sharding: NamedSharding) -> jax.Array:
@@ -100,7 +100,7 @@ def _put_layer(stack: jax.Array, layer: jax.Array, index: int) -> jax.Array:
 
 
 def _read_shard(stored: Mapping[str, StoredTensor], places: Sequence[Place], dtype: Any, shard: Any) -> np.ndarray:
-    if len(places[0].index) < 2:
+    if len(places[0].at) < 2:
         return _read_part(stored, places[0], shard).astype(dtype)
     return np.stack([_read_part(stored, place, shard[1:]).astype(dtype) for place in places[shard[0]]])
 

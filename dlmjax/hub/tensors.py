@@ -16,7 +16,7 @@ class Place(NamedTuple):
 
     weight: str
     """Our name, such as `layers.query`."""
-    index: tuple[int, ...]
+    at: tuple[int, ...]
     """Its layer and expert within that weight."""
     tensor: str
     first_row: int

@@ -27,11 +27,11 @@ def write_tensors(folder: UPath, params: Params, places: Mapping[str, list[Place
         room -= size
 
     def gather(name: str) -> np.ndarray:
-        parts = [(np.asarray(weights[place.weight][place.index]), place.transposed) for place in places[name]]
+        parts = [(np.asarray(weights[place.weight][place.at]), place.transposed) for place in places[name]]
         whole = np.concatenate([part.T if transposed else part for part, transposed in parts])
         return np.ascontiguousarray(whole, jnp.dtype(dtypes[name]))
 
-    weight_map = {}
+    weight_map: dict[str, str] = {}
     for number, names in enumerate(files, 1):
         file = "model.safetensors" if len(files) == 1 else f"model-{number:05}-of-{len(files):05}.safetensors"
         # transformers refuses a file that does not name a format.

@@ -27,7 +27,7 @@ def without_adapters(config: ModelConfig) -> ModelConfig:
 
 def merge_adapters(params: Params, scale: float) -> Params:
     """Returns the parameters of the same function as a model with no adapters."""
-    merged = {
+    merged: Params = {
         name: merge_adapters(value, scale) if isinstance(value, dict) else value
         for name, value in params.items()
         if name != "adapters"

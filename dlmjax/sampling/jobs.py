@@ -27,8 +27,9 @@ class Job:
         self.index, self._model, self._program = index, model, program
         self._suffix = self._checked_ids(suffix, "suffix")
         self._prompt = self._checked_ids(prompt, "prompt")
-        if not self._prompt and program.attention == "causal":
-            self._prompt = [model.eos_id]  # Nothing predicts a first token, so EOS stands in as a start.
+        needs_start = not self._prompt and program.attention == "causal"
+        if needs_start and not model.first_tokens:
+            self._prompt = [model.eos_id]  # Published models learn documents that follow an EOS.
         if self._suffix and not program.sees_later_blocks:
             raise UsageError(
                 "Infilling needs attention that can see the suffix: bidirectional, or pcd without join_blocks."
@@ -37,13 +38,18 @@ class Job:
         self._slots = block_slots(len(self._prompt), self.new_tokens, program)
         if not program.join_blocks:  # Whole blocks stop at the end of the context.
             self._slots[-1] -= max(0, len(self._prompt) + sum(self._slots) - model.context_length)
-        self._steps = split_steps(options.steps, self._slots)
+        steps = options.steps
+        if steps and steps == -(-self.new_tokens // (program.block_size or self.new_tokens)):
+            steps = len(self._slots)  # A prompt's tail can push the tokens into one block more.
+        self._steps = split_steps(steps, self._slots)
 
         self.tokens: list[int] = []
         self.finished = False
         self._window = list(self._prompt)
         self._rounds = self._steps_taken = self._cache_passes = 0
         self._history: list[History] = []
+        if needs_start and model.first_tokens:
+            self._draw_first_token(options)
 
     def next_request(self) -> Request:
         """Takes the blocks that fit in the context. If none does, the older half of the window is let go."""
@@ -74,6 +80,8 @@ class Job:
         self._cache_passes += cache_passes
         ended = any(end in self.tokens for end in self._program.end_ids)
         self.finished = stopped or ended or not self._slots
+        if not (stopped or ended) and self._program.mask_id in fresh:
+            raise RuntimeError(f"Decoding left a mask in the output of prompt {self.index + 1}.")
 
     def sample(self) -> Sample:
         tokens = _before(self.tokens, self._program.end_ids)
@@ -82,6 +90,18 @@ class Job:
             fields = (np.concatenate(rounds)[: len(tokens)].tolist() for rounds in zip(*self._history, strict=True))
             trace = Trace(*fields, steps=self._steps_taken, forward_passes=self._steps_taken + self._cache_passes)  # type: ignore[misc]
         return Sample(tokens, "eos" if len(tokens) < len(self.tokens) else "length", trace=trace)
+
+    def _draw_first_token(self, options: Decoding) -> None:
+        """No position predicts a document's first token, so it is drawn as the training documents began."""
+        tokens, counts = np.unique(self._model.first_tokens, return_counts=True)
+        shares, rng = counts / counts.sum(), np.random.default_rng([options.seed, self.index])
+        pick = np.argmax(np.log(shares) + options.temperature * rng.gumbel(size=len(shares)))
+        self.tokens, self._window = [int(tokens[pick])], [int(tokens[pick])]
+        del self._slots[0], self._steps[0]
+        self.finished = not self._slots
+        if options.trace:
+            fields = -1, shares[pick], -shares @ np.log(shares), 0
+            self._history.append(History(*(np.array([field]) for field in fields)))  # type: ignore[arg-type]
 
     def _fit(self, asked: int | None) -> int:
         given, context = len(self._prompt) + len(self._suffix), self._model.context_length

@@ -102,7 +102,7 @@ def advance(
             if program.hook is not None:
                 tokens = _intervene(keys, tokens, state, canvas, geometry, block, active, number == steps, program)
             if observer is not None:
-                jax.debug.callback(observer, canvas.identity, tokens, canvas.free)
+                jax.debug.callback(observer, *map(constrain, (canvas.identity, tokens, canvas.free)))
             done = state.done
             if not program.planner.remasks and program.hook is None:
                 done |= _has_ended(tokens, canvas.free, program)

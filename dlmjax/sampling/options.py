@@ -1,7 +1,6 @@
 """The decoding arguments, and the checks on each alone."""
 
 import dataclasses
-import math
 import numbers
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -75,7 +74,7 @@ class Decoding:
 
     def __post_init__(self) -> None:
         for name in ("max_new_tokens", "steps", "block_size", "top_k", "batch_size"):
-            self._check_number(name, numbers.Integral, 1, math.inf, "a whole number of at least 1")
+            self._check_number(name, numbers.Integral, 1, 2**24, "a whole number from 1 to 2^24")
         self._check_number("seed", numbers.Integral, 0, 2**32 - 1, "a whole number from 0 to 2^32 - 1")
         for name in ("temperature", "guidance", "stochasticity"):
             self._check_number(name, numbers.Real, 0, 1e30, "a number of at least 0")

@@ -25,6 +25,7 @@ class ModelTraits:
     mask_id: int
     eos_id: int
     context_length: int
+    first_tokens: tuple[int, ...] = ()
     unused_ids: tuple[int, ...] = ()
     """Rows of the head that no token stands for. They are never drawn."""
 
@@ -113,7 +114,7 @@ def _check_autoregressive(trained: Pattern, options: Decoding) -> None:
 
 
 def _choose_cache(asked: str | bool | None, attention: Attention) -> CacheKind:
-    kind = asked if isinstance(asked, str) else "exact" if asked else "none"
+    kind = asked if isinstance(asked, str) else {None: "auto", True: "exact", False: "none"}[asked]
     if kind == "auto":
         return "none" if attention == "bidirectional" else "exact"
     if kind == "exact" and attention == "bidirectional":

@@ -7,7 +7,7 @@ from jax.sharding import Mesh
 
 from dlmjax import corruption, objectives
 from dlmjax.config.parsing import flatten
-from dlmjax.config.settings import ObjectiveSettings, Settings
+from dlmjax.config.settings import ExpertSettings, ModelSettings, ObjectiveSettings, Settings
 from dlmjax.data.tokenizer import Tokenizer
 from dlmjax.errors import UsageError
 from dlmjax.loading import compute_dtype
@@ -60,6 +60,8 @@ def build_model_config(settings: Settings, tokenizer: Tokenizer, source: ModelCo
         scan=model.scan,
         remat=model.remat,
     )
+    if (window := settings.objective.pcd.window) and window >= config.context_length:
+        raise UsageError(f"objective.pcd.window={window} must be below the context of {config.context_length} tokens.")
     if config.lora and config.tie_embeddings and "head" in config.lora.targets:
         raise UsageError("This model's head is its embedding. In lora.targets, name the embedding and not the head.")
     return config
@@ -83,6 +85,13 @@ def described_model(settings: Settings, tokenizer: Tokenizer) -> ModelConfig:
         "experts": ExpertConfig(**model.experts.model_dump()) if model.experts.count else None,
     }
     return ModelConfig(**(model.model_dump(exclude={"dtype"}) | derived))
+
+
+def with_model_keys(settings: Settings, config: ModelConfig) -> Settings:
+    """Makes the `model` keys tell the truth about an architecture that was taken from elsewhere."""
+    keys = {key: getattr(config, key) for key in ModelSettings.model_fields if key not in _NOT_ARCHITECTURE}
+    keys["experts"] = ExpertSettings(**(vars(config.experts) if config.experts else {}))
+    return settings.model_copy(update={"model": settings.model.model_copy(update=keys)})
 
 
 def architecture(config: ModelConfig) -> dict[str, Any]:

@@ -11,10 +11,12 @@ from dlmjax.data.datasets import Source, find_source, open_store, raw_corpora
 from dlmjax.data.readers import ReadOptions
 from dlmjax.data.rows import JoinedRows, RowOptions, Rows, make_rows
 from dlmjax.data.selection import Selection, hold_out
-from dlmjax.data.store import TokenStore, digest
+from dlmjax.data.store import TokenStore, digest, is_store
 from dlmjax.data.tokenizer import Tokenizer
 from dlmjax.data.tokenizer_specs import is_trained, make_tokenizer
 from dlmjax.errors import UsageError
+from dlmjax.paths import as_path
+from dlmjax.workdir.record import StoredSelection
 
 Options = TypeVar("Options", ReadOptions, RowOptions)
 Report = Callable[[str], None]
@@ -23,12 +25,13 @@ Report = Callable[[str], None]
 @dataclasses.dataclass(frozen=True)
 class Corpora:
     selections: Sequence[Selection]
+    held_out: Sequence[Selection]
     train: Sequence[Rows]
     valid: Rows
 
     @property
     def fingerprint(self) -> str:
-        return _fingerprint(self.selections)
+        return fingerprint_of(self.selections)
 
 
 def options_of(kind: type[Options], data: DataSettings) -> Options:
@@ -77,19 +80,30 @@ def open_corpora(
         kept, held = (Selection(store), None) if valid else hold_out(store, data.holdout)
         selections.append(kept)
         held_out += [held] if held else []
-    train_rows = _rows_of(selections, data, tokenizer, "training", report)
-    return Corpora(selections, train_rows, JoinedRows(_rows_of(held_out, data, tokenizer, "validation", report)))
+    train_rows = rows_of(selections, data, tokenizer, "training", report)
+    return Corpora(
+        selections, held_out, train_rows, JoinedRows(rows_of(held_out, data, tokenizer, "validation", report))
+    )
 
 
-def open_validation(data: DataSettings, tokenizer: Tokenizer, cache: UPath, report: Report) -> tuple[Rows, str]:
-    """Returns the validation rows alone, and a hash of their tokens."""
-    sources = [find_source(path, options_of(ReadOptions, data), report) for path in data.valid or data.train]
-    stores = [open_store(source, tokenizer, cache, report) for source in sources]
-    selections = [Selection(store) if data.valid else hold_out(store, data.holdout)[1] for store in stores]
-    return JoinedRows(_rows_of(selections, data, tokenizer, "validation", report)), _fingerprint(selections)
+def open_validation(data: DataSettings, tokenizer: Tokenizer, cache: UPath, report: Report) -> list[Selection]:
+    sources = [find_source(path, options_of(ReadOptions, data), report) for path in data.valid]
+    return [Selection(open_store(source, tokenizer, cache, report)) for source in sources]
 
 
-def _rows_of(
+def store_selection(selection: Selection, workdir: UPath) -> StoredSelection:
+    folder = str(selection.store.folder).removeprefix(f"{workdir}/")
+    return StoredSelection(folder, selection.store.sha256, tuple(selection.spans))
+
+
+def reopen_selection(stored: StoredSelection, workdir: UPath) -> Selection:
+    folder = as_path(stored.folder) if "://" in stored.folder else workdir / stored.folder
+    if not is_store(folder) or (store := TokenStore(folder)).sha256 != stored.sha256:
+        raise UsageError(f"The run's validation tokens are no longer in {folder}. Name the data with --data.")
+    return Selection(store, stored.spans)
+
+
+def rows_of(
     selections: Sequence[Selection], data: DataSettings, tokenizer: Tokenizer, purpose: str, report: Report
 ) -> Sequence[Rows]:
     sources = [make_rows(selection, options_of(RowOptions, data), tokenizer.eos_id) for selection in selections]
@@ -99,5 +113,5 @@ def _rows_of(
     return sources
 
 
-def _fingerprint(selections: Sequence[Selection]) -> str:
+def fingerprint_of(selections: Sequence[Selection]) -> str:
     return digest([(selection.store.sha256, selection.spans) for selection in selections])

@@ -70,7 +70,7 @@ def run_training(config: Config, workdir: PathLike, objective: Objective | None,
         if run.first_step == settings.train.steps:
             terminal.say("The run is already finished. Raise train.steps to extend it.")
             return Outcome(run.model(state.params), None)
-        write_record(run.workdir, run.record, run.tokenizer)
+        write_record(run.workdir, run.record, run.tokenizer, is_new=not run.origin or run.origin.kind == "fork")
         state, validation = _take_steps(run, state, terminal)
     if validation is not None:
         terminal.say(f"Finished with a {validation.summary()}; the corpus's unigram entropy is {baseline:.3f}.")
@@ -102,14 +102,19 @@ def _take_steps(run: Run, state: TrainState, terminal: Terminal) -> tuple[TrainS
             saving = stopping or is_due(step, settings.checkpoint.every, last)
             if evaluating or saving or step == first + 1:
                 monitor.catch_up()
-                # Records come before the save, so a checkpoint never exists without its step's records.
-                if evaluating:
-                    validation = validate(state, step, writer)
-                    terminal.say(f"Step {step}: {validation.summary()}")
-                # Saves during a run of skipped steps could push the last good checkpoint out.
-                if saving and (stopping or not monitor.skipped_in_a_row):
-                    writer.flush()
-                    checkpoints.save(step, state._asdict())
+                try:
+                    # Records come first, so that a kill just after the save loses none of them.
+                    if evaluating:
+                        validation = validate(state, step, writer)
+                        terminal.say(f"Step {step}: {validation.summary()}")
+                except Exception:
+                    saving = True  # A fault in validation must not cost the training before it.
+                    raise
+                finally:
+                    # Saves during a run of skipped steps could push the last good checkpoint out.
+                    if saving and (stopping or not monitor.skipped_in_a_row):
+                        writer.flush()
+                        checkpoints.save(step, state._asdict())
                 monitor.restart_clock()
             if stopping:
                 break

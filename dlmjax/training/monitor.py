@@ -60,7 +60,8 @@ class Monitor:
         if self.skipped_in_a_row >= train.max_skipped_in_a_row:
             raise TrainingDiverged(
                 f"Training stopped at step {step}, after {self.skipped_in_a_row} non-finite steps in a row. The "
-                "checkpoints from before them are intact. Lower optimizer.learning_rate, or check the objective."
+                "checkpoints from before them are intact. Lower optimizer.learning_rate, or check the objective; "
+                "if the newest one diverges again, fork from an earlier one."
             )
 
     def restart_clock(self) -> None:

@@ -49,6 +49,14 @@ def refuse_changes(workdir: UPath, what: str, changes: list[str], forking: bool 
     )
 
 
+def with_stored_origin(workdir: UPath, stored: Settings, now: Settings) -> Settings:
+    """A resumed run may leave out where it began, but cannot claim to have begun elsewhere."""
+    began = {key: getattr(stored, key) for key in ("init_from", "fork_from", "from_step")}
+    claimed = {key: began[key] if getattr(now, key) is None else getattr(now, key) for key in began}
+    refuse_changes(workdir, "another starting point", differences(began, claimed))
+    return now.model_copy(update=began)
+
+
 def describe_schedule_change(stored: Settings, now: Settings, step: int) -> str | None:
     """Says what happens to the learning rate when a run goes on with another length or schedule."""
     same_keys = all(getattr(stored.optimizer, key) == getattr(now.optimizer, key) for key in _SCHEDULE_KEYS)

@@ -12,6 +12,7 @@ from dlmjax.config.parsing import parse_settings
 from dlmjax.config.settings import Settings
 from dlmjax.data.datasets import Source
 from dlmjax.data.pipeline import row_stream
+from dlmjax.data.selection import first_tokens
 from dlmjax.data.splits import PrefixSampler
 from dlmjax.data.tokenizer import MissingTokenizer, Tokenizer
 from dlmjax.data.tokenizer_specs import is_trained, read_tokenizer
@@ -21,13 +22,14 @@ from dlmjax.models.params import Params
 from dlmjax.paths import as_path
 from dlmjax.stored_model import StoredModel, decoding_defaults, find_model
 from dlmjax.training import build, resume
-from dlmjax.training.corpora import Corpora, Report, choose_tokenizer, find_sources, open_corpora
+from dlmjax.training.corpora import Corpora, Report, choose_tokenizer, find_sources, open_corpora, store_selection
 from dlmjax.training.inspection import check_protocol, infer_pattern
 from dlmjax.training.optimizer import make_optimizer, make_schedule
 from dlmjax.training.origin import Origin, find_origin
 from dlmjax.training.step import Trainer, TrainState
 from dlmjax.types import Batch, Context
-from dlmjax.workdir.record import RunRecord, check_unused, is_workdir, read_record
+from dlmjax.workdir.checkpoints import saved_steps
+from dlmjax.workdir.record import RunRecord, check_location, check_unused, is_workdir, read_record
 
 
 @dataclasses.dataclass(frozen=True)
@@ -50,7 +52,15 @@ class Run:
     def model(self, params: Params) -> LanguageModel:
         record = self.record
         decoding = decoding_defaults(record.hub_config, record.pattern)
-        return LanguageModel(record.model, params, self.tokenizer, record.pattern, self.trainer.mesh, decoding)
+        return LanguageModel(
+            record.model,
+            params,
+            self.tokenizer,
+            record.pattern,
+            self.trainer.mesh,
+            decoding,
+            first_tokens=record.first_tokens,
+        )
 
     def first_state(self) -> TrainState:
         if self.origin:
@@ -64,22 +74,24 @@ def set_up(settings: Settings, workdir: UPath, report: Report) -> Run:
     """Checks the settings, prepares the data, and returns the run. It writes nothing but that data."""
     mesh, objective = build.build_mesh(settings), build.build_objective(settings.objective)
     prefixes = PrefixSampler(**settings.data.prefix.model_dump())
-    stored = read_record(workdir) if is_workdir(workdir) else None
+    check_location(workdir)
+    # A run that never saved has nothing to resume, so its settings may be mended freely.
+    stored = read_record(workdir) if is_workdir(workdir) and saved_steps(workdir) else None
     if stored is None:
         check_unused(workdir)
+    else:
+        settings = resume.with_stored_origin(workdir, parse_settings(stored.config), settings)
     origin = find_origin(settings, workdir, stored)
     train_sources, valid_sources = find_sources(settings.data, report)
 
     source = find_model(settings.init_from, settings.from_step) if settings.init_from and not origin else None
-    earlier = stored or (origin.record if origin else None)
-    tokenizer = _choose_tokenizer(
-        settings, workdir if stored else origin and origin.workdir, stored, source, train_sources, report
-    )
+    earlier = origin.record if origin else None
+    tokenizer = _choose_tokenizer(settings, origin.workdir if origin else None, stored, source, train_sources, report)
     # A run that began from another model keeps its architecture, in its forks too, whatever the model keys say.
-    inherits = earlier and (settings.init_from or earlier.hub_config)
-    model = build.build_model_config(
-        settings, tokenizer, source.config if source else earlier.model if earlier and inherits else None
-    )
+    inherited = source.config if source else earlier.model if earlier and earlier.inherited else None
+    model = build.build_model_config(settings, tokenizer, inherited)
+    if inherited:
+        settings = build.with_model_keys(settings, model)
     build.check_divisible(model, mesh)
 
     wanted = build.architecture(model) | {"data.tokenizer": tokenizer.fingerprint}
@@ -88,7 +100,7 @@ def set_up(settings: Settings, workdir: UPath, report: Report) -> Run:
     if origin:
         origin.check(settings, wanted)
 
-    cache = as_path(settings.data.cache_dir) if settings.data.cache_dir else workdir / "data"
+    cache = as_path(settings.data.cache_dir) if settings.data.cache_dir else workdir / "stores"
     # A cache_dir may be shared with other runs, so nothing is ever removed from one.
     own_cache = stored and not settings.data.cache_dir
     with _new_entries_removed_on_error(cache) if own_cache else contextlib.nullcontext():
@@ -120,18 +132,21 @@ def set_up(settings: Settings, workdir: UPath, report: Report) -> Run:
             check_protocol(trainer, batch)
             pattern = pattern or infer_pattern(trainer, batch)
 
-    start = (stored.first_step, stored.first_row) if stored else (0, 0)
+    first_step, first_row = (stored.first_step, stored.first_row) if stored else (0, 0)
     if origin and origin.kind == "fork":
-        start = origin.step, origin.record.row_at(origin.step)
-    hub_config = dict(parent.hub_config) if (parent := source or earlier) and parent.hub_config else None
+        first_step, first_row = origin.step, origin.record.row_at(origin.step)
     record = RunRecord(
-        settings.model_dump(mode="json"),
-        model,
-        pattern,
-        tokenizer.fingerprint,
-        corpora.fingerprint,
-        *start,
-        hub_config=hub_config,
+        config=settings.model_dump(mode="json"),
+        model=model,
+        pattern=pattern,
+        tokenizer=tokenizer.fingerprint,
+        data=corpora.fingerprint,
+        validation=tuple(store_selection(selection, workdir) for selection in corpora.held_out),
+        first_tokens=first_tokens([selection.store for selection in corpora.selections]),
+        inherited=inherited is not None,
+        first_step=first_step,
+        first_row=first_row,
+        hub_config=dict(parent.hub_config) if (parent := source or earlier) and parent.hub_config else None,
     )
     return Run(settings, workdir, record, origin, source, tokenizer, corpora, stream, trainer)
 

@@ -9,6 +9,7 @@ from typing import Any, Self
 
 import jax
 import orbax.checkpoint as ocp
+from etils import epath
 from upath import UPath
 
 from dlmjax.errors import UsageError
@@ -39,7 +40,9 @@ def saved_steps(workdir: UPath) -> list[int]:
     """Lists the checkpoints that were completed, oldest first."""
     if not (workdir / "checkpoints").exists():
         return []
-    return sorted(ocp.utils.checkpoint_steps(str(workdir / "checkpoints")))
+    # Orbax would also take a user's copy named keep_100 for step 100.
+    steps = set(ocp.utils.checkpoint_steps(str(workdir / "checkpoints")))
+    return sorted(step for step in steps if (workdir / "checkpoints" / str(step)).exists())
 
 
 def choose_step(workdir: UPath, step: int | None) -> int:
@@ -62,7 +65,7 @@ def restore_part(workdir: UPath, step: int, name: str, like: Any) -> Any:
         return like
     try:
         with ocp.StandardCheckpointer() as checkpointer:
-            stored = checkpointer.metadata(str(folder)).item_metadata.tree
+            stored = ocp.StandardCheckpointHandler().metadata(epath.Path(str(folder))).tree
             shapes = [{key: tuple(array.shape) for key, array in table.items()} for table in (stored, wanted)]
             if odd := sorted({key for key, _ in shapes[0].items() ^ shapes[1].items()}):
                 found, needed = (table.get(odd[0], "absent") for table in shapes)

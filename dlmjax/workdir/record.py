@@ -21,6 +21,15 @@ _CLAIM = ".dlmjax-starting"
 
 
 @dataclasses.dataclass(frozen=True)
+class StoredSelection:
+    """Spans of a token store. Its folder is relative to the workdir if it lies within that."""
+
+    folder: str
+    sha256: str
+    spans: tuple[tuple[int, int], ...]
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
 class RunRecord:
     config: dict[str, Any]
     """Every config key, with defaults filled in."""
@@ -30,6 +39,11 @@ class RunRecord:
     """Its fingerprint."""
     data: str
     """A hash of the tokens that are trained on."""
+    validation: tuple[StoredSelection, ...]
+    first_tokens: tuple[int, ...]
+    """Of a sample of the training documents."""
+    inherited: bool = False
+    """Whether the architecture came from another model, and not from the config's keys."""
     first_step: int = 0
     first_row: int = 0
     """Where in the stream of rows `first_step` starts. Only a fork starts anywhere but at 0."""
@@ -44,21 +58,28 @@ def is_workdir(path: UPath) -> bool:
     return (path / "run.json").is_file()
 
 
+def check_location(path: UPath) -> None:
+    if path.protocol not in ("", "gs"):
+        raise UsageError(f"Checkpoints cannot be written to {path}. A workdir must be local or on gs://.")
+    if "[" in str(path):  # Orbax would read it as a glob, and write checkpoints that cannot be restored.
+        raise UsageError(f"The workdir's path, {path}, has a '[', which breaks Orbax checkpoints. Choose another.")
+
+
 def check_unused(path: UPath) -> None:
     """Refuses to start a run where it would overwrite someone else's files."""
     if path.exists() and not path.is_dir():
         raise UsageError(f"The workdir {path} is a file. Give a folder.")
     taken = [name for name in _OWN_FILES if (path / name).exists()]
-    if taken and not (path / _CLAIM).exists():
+    if taken and not (is_workdir(path) or (path / _CLAIM).exists()):
         raise UsageError(
             f"{path} is not a dlmjax workdir (it has no run.json), yet holds {', '.join(taken)}, which a run "
             "would overwrite. Choose another workdir."
         )
 
 
-def write_record(path: UPath, record: RunRecord, tokenizer: Tokenizer) -> None:
+def write_record(path: UPath, record: RunRecord, tokenizer: Tokenizer, is_new: bool) -> None:
     path.mkdir(parents=True, exist_ok=True)
-    if not is_workdir(path):
+    if is_new:
         (path / _CLAIM).write_bytes(b"")
         tokenizer.save(path)
     fields = dataclasses.asdict(record)

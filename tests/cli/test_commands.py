@@ -1,6 +1,7 @@
 import io
 import json
 import shlex
+import shutil
 import subprocess
 
 import pytest
@@ -39,7 +40,7 @@ def test_train_ends_with_samples_and_commands_that_work(run, tmp_path, monkeypat
     sample, evaluate, _ = (shlex.split(line)[1:] for line in out.partition("Next, try:\n")[2].splitlines())
     assert run(*sample).strip()
     assert "continuation bound" in run(*evaluate)
-    assert "already finished" not in run("train", "--config", "my run; $HOME/config.json", "--workdir", "again")
+    run("train", "--config", "my run; $HOME/config.json", "--workdir", "again")
     assert read_metrics(tmp_path / "again") == read_metrics(tmp_path / "my run; $HOME")
 
 
@@ -52,12 +53,24 @@ def test_eval_repeats_the_runs_validation(run, trained, corpus):
     assert {"step": 30, "seed": 0, "prefix_ratio": 0, "dlmjax": dlmjax.__version__}.items() < whole["settings"].items()
 
 
+def test_eval_keeps_to_the_runs_split_when_the_corpus_changes(run, tmp_path, monkeypatch, corpus):
+    monkeypatch.chdir(tmp_path)
+    shutil.copy(corpus, "mine.jsonl")
+    run(*tiny_flags("mine.jsonl", "run", {"eval.every": 6, "eval.samples": 0}))
+    (tmp_path / "mine.jsonl").unlink()
+    shutil.move("run", "moved")
+    result = run("eval", "moved", "--max-rows", 16, "--draws", 1, "--json")
+    assert result["nelbo"] == pytest.approx(read_metrics(tmp_path / "moved")[-1]["valid/nelbo"], rel=1e-5)
+    shutil.rmtree("moved/stores")
+    assert "--data" in run("eval", "moved", status=2)
+
+
 def test_sample_takes_prompts_from_flags_files_and_standard_input(run, tmp_path, monkeypatch, trained):
     prompts, flags = ["The cat", "A [red]dog"], ["--max-new-tokens", 8, "--steps", 4, "--suppress-eos"]
     expected = dlmjax.load(trained).generate(prompts, max_new_tokens=8, steps=4, suppress_eos=True)
     (tmp_path / "a.txt").write_bytes("The cat\r\n\r\nA [red]dog".encode("utf-8-sig"))
     write_jsonl(tmp_path / "a.jsonl", [{"prompt": prompt} for prompt in prompts])
-    monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO(b"The cat\nA [red]dog\n")))
+    monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO((tmp_path / "a.jsonl").read_bytes())))
     for source in (
         ["--prompt", prompts[0], "--prompt", prompts[1]],
         *(["--prompts", file] for file in (tmp_path / "a.txt", tmp_path / "a.jsonl", "-")),
@@ -116,6 +129,8 @@ def test_a_real_process_keeps_standard_output_for_json(trained):
     command = [*COMMAND, "sample", str(trained), "--max-new-tokens", "4", "--json"]
     done = subprocess.run(command, input="The cat\n", env=ONE_DEVICE, capture_output=True, text=True, check=True)
     assert [sample["prompt"] for sample in json.loads(done.stdout)["samples"]] == ["The cat"]
+    assert json.loads(done.stdout)["settings"].items() > {"seed": 0, "step": 60, "max_new_tokens": 4}.items()
+    assert done.stderr == ""
 
 
 def test_text_cannot_drive_the_terminal(capsys):

@@ -159,6 +159,11 @@ def test_held_out_documents_are_whole_and_not_trained_on(store_of, count, share,
     assert sorted(parts[0] + parts[1]) == sorted(texts)
 
 
+def test_a_giant_document_is_not_held_out_whole(store_of):
+    train, valid = hold_out(store_of(["a" * 9] * 5 + ["b" * 909] + ["a" * 9] * 4), 0.02)
+    assert (train.tokens, valid.tokens) == (750, 250)
+
+
 def test_one_long_document_gives_up_its_end(store_of):
     train, valid = hold_out(store_of(["a" * 90 + "b" * 9]), 0.1)
     assert (train.read(0, train.tokens).tolist(), valid.read(0, valid.tokens).tolist()) == ([97] * 90, [98] * 9 + [EOS])

@@ -109,7 +109,16 @@ def test_bad_files_are_named_with_their_line(tmp_path, name, content, message):
 
 
 def test_folders_and_globs(tmp_path):
-    for name in ("b.txt", "a.txt", "deep/c.txt", "README.md", ".cache/d.txt"):
+    for name in (
+        "b.txt",
+        "a.txt",
+        "deep/c.txt",
+        "README.md",
+        ".cache/d.txt",
+        "._a.txt",
+        "run/run.json",
+        "run/metrics.jsonl",
+    ):
         (tmp_path / name).parent.mkdir(exist_ok=True)
         (tmp_path / name).write_text(name)
     notes = []

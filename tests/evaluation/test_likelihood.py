@@ -64,6 +64,20 @@ def test_an_autoregressive_model_is_scored_by_its_logits():
     assert continuation_bound(model, [row(tokens)], prefix_ratio=0.5).nelbo == pytest.approx(expected, rel=1e-5)
 
 
+@pytest.mark.parametrize(
+    "pattern",
+    [Pattern("pcd", block_size=1), Pattern("pcd_blocks", block_size=1), Pattern("block_causal", block_size=1)],
+    ids=str,
+)
+def test_blocks_are_scored_given_the_clean_text_before_them(pattern):
+    # Blocks of one token leave the masks nothing to change, so the bound is a sum of causal predictions.
+    tokens = [5, 9, 200, 31]
+    inputs = [[*tokens[:at], *[MASK] * (4 - at)] for at in (2, 3)]
+    log_probs = jax.nn.log_softmax(language_model(Pattern("causal")).logits(inputs).at[..., MASK].set(-np.inf))
+    bound = continuation_bound(language_model(pattern), [row(tokens, prompt=2)], draws=2048, batch_size=2048)
+    assert bound.nelbo == pytest.approx(-float(log_probs[0, 2, 200] + log_probs[1, 3, 31]) / 2, rel=0.01)
+
+
 def test_neither_the_batch_size_nor_the_mesh_changes_the_result():
     rows = [row(np.arange(12) * index, [1] * (index + 1) + [2] * (10 - index) + [0]) for index in range(10)]
     cube = make_mesh(data=2, fsdp=2, tensor=2)

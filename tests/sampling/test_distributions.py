@@ -1,6 +1,7 @@
 """Seeded goodness-of-fit tests."""
 
 import jax
+import jax.extend
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -77,6 +78,28 @@ def test_the_draw_keeps_a_long_thin_tail():
     assert fit(np.bincount(cells, counts), np.bincount(cells, probabilities)) > 0.01
     tail = cells < 32
     assert counts[tail].sum() == pytest.approx(300_000 * probabilities[tail].sum(), rel=0.12)
+
+
+def test_a_token_beyond_the_reach_of_float32_gumbels_can_be_drawn():
+    def drawn(bits):
+        """Draws with the most extreme random bits: `bits` for the last choice, and their complement elsewhere."""
+
+        def random_bits(key, width, shape):
+            return jnp.broadcast_to(jnp.where(jnp.arange(shape[-1]) == 1, np.uint32(bits), ~np.uint32(bits)), shape)
+
+        extreme = jax.extend.random.define_prng_impl(
+            key_shape=(1,),
+            seed=lambda seed: jnp.zeros(1, jnp.uint32),
+            split=lambda key, shape: jnp.zeros((*shape, 1), jnp.uint32),
+            random_bits=random_bits,
+            fold_in=lambda key, data: key,
+        )
+        # Plain float32 Gumbels span about 20.4 nats, and the last token lies 25 below its neighbour.
+        return int(
+            draw_token(jax.random.key(0, impl=extreme), jnp.array([[0.0, 0.0], [-25.0, -50.0]]), TokenDraw(1.0)).token
+        )
+
+    assert 3 in (drawn(0x200), drawn(0), drawn(0xFFFFFFFF))
 
 
 @pytest.mark.parametrize(

@@ -128,6 +128,11 @@ def test_a_hook_edits_what_is_open_and_the_model_sees_it():
     assert len(erased) == 8
 
 
+def test_a_step_for_each_block_is_enough_when_the_prompts_tail_adds_a_block():
+    model = language_model(Pattern("block_causal", block_size=8))
+    assert len(model.generate_ids([[1, 2, 3]], max_new_tokens=16, steps=2, stop_at_eos=False)[0]) == 16
+
+
 def test_the_default_length_is_what_fits():
     assert [len(tokens) for tokens in PCD.generate_ids([[1] * 90, [1] * 93], stop_at_eos=False)] == [6, 3]
     assert PCD.generate([]) == []

@@ -12,6 +12,7 @@ from dlmjax import UsageError, corruption, objectives
 from dlmjax.cli.main import main
 from dlmjax.data import rows
 from dlmjax.paths import as_path
+from dlmjax.training import validation
 from dlmjax.workdir.checkpoints import saved_steps
 from tests.helpers import assert_trees_equal, losses, read_metrics, snapshot, stories, tiny_config, write_jsonl
 
@@ -106,6 +107,10 @@ def test_init_from_takes_the_weights_and_their_architecture_alone(tmp_path, corp
     changes = {"init_from": trained, "model.width": 64, "optimizer.learning_rate": 0.0, "train.steps": 1}
     assert_trees_equal(train(corpus, tmp_path, changes).params, dlmjax.load(trained).params)
     assert read_metrics(tmp_path)[0]["step"] == 1
+    assert json.loads((tmp_path / "config.json").read_text())["model"]["width"] == 32
+    for steps in (2, 3):
+        fork = {"fork_from": tmp_path, "model.width": 64, "train.steps": steps}
+        assert train(corpus, tmp_path / "fork", fork).config.width == 32
 
 
 @pytest.mark.parametrize(
@@ -117,6 +122,7 @@ def test_init_from_takes_the_weights_and_their_architecture_alone(tmp_path, corp
         ({"data.tokenizer": "bpe:300"}, "another tokenizer"),
         ({"data.holdout": 0.3}, "other data"),
         ({"data.train": "builtin:python"}, "other data"),
+        ({"init_from": "elsewhere", "model.width": 64}, "init_from: None there, elsewhere here"),
         ({"train.steps": 4}, "already at step 6"),
     ],
 )
@@ -143,6 +149,7 @@ def test_a_workdir_refuses_another_run_and_stays_whole(corpus, reference, change
         ({"objective.pcd.causal_prefix": False}, "objective group: Next-token labels"),
         ({"objective.name": "custom"}, "must be a dlmjax.Objective"),
         ({"fork_from": "nowhere"}, "nowhere does not exist"),
+        ({"objective.pcd.window": 32}, "below the context of 32"),
         ({"train.stepz": 1}, "Did you mean train.steps"),
     ],
 )
@@ -152,6 +159,34 @@ def test_bad_settings_are_refused_before_any_compile_or_write(tmp_path, monkeypa
     with pytest.raises(UsageError, match=message):
         train(corpus, tmp_path / "run", changes)
     assert not (tmp_path / "run").exists()
+
+
+@pytest.mark.parametrize(
+    ("name", "message"), [("{}/sweep[0]/a", "breaks Orbax"), ("memory://run", "local or on gs://")]
+)
+def test_a_workdir_that_cannot_hold_checkpoints_is_refused(tmp_path, corpus, name, message):
+    with pytest.raises(UsageError, match=message):
+        train(corpus, name.format(tmp_path))
+
+
+def test_a_run_that_never_saved_can_start_again_with_other_settings(tmp_path, corpus, reference):
+    workdir = shutil.copytree(reference, tmp_path / "run", ignore=shutil.ignore_patterns("checkpoints"))
+    train(corpus, workdir, {"data.tokenizer": "bpe:270", "train.steps": 2})
+    assert (dlmjax.load(workdir).tokenizer.vocab_size, len(losses(workdir))) == (270, 2)
+
+
+def test_a_fault_in_validation_costs_no_training(tmp_path, monkeypatch, corpus):
+    monkeypatch.setattr(validation, "continuation_bound", lambda *arguments, **options: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        train(corpus, tmp_path, {"eval.every": 4})
+    assert saved_steps(as_path(tmp_path)) == [4]
+
+
+def test_an_autoregressive_sample_with_no_prompt_starts_as_documents_do(tmp_path, corpus):
+    train(corpus, tmp_path, {"objective.name": "ar", "data.pack": False, "train.steps": 60})
+    samples = dlmjax.load(tmp_path).sample([""] * 8, max_new_tokens=3, temperature=0.5, trace=True)
+    assert {sample.text for sample in samples} == {"The", "A d", "My "}
+    assert samples[0].trace.step == [-1, 0, 1]
 
 
 def test_someone_elses_files_are_not_overwritten(tmp_path, corpus):
