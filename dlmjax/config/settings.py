@@ -14,7 +14,7 @@ from pydantic import (
     PositiveInt,
 )
 
-from dlmjax.models.config import LoraTarget
+from dlmjax.models.config import AttentionKernel, LoraTarget, Remat
 
 
 def _as_text(value: Any) -> Any:
@@ -119,7 +119,8 @@ class ModelSettings(Group):
     experts: ExpertSettings = ExpertSettings()
     dtype: Literal["auto", "float32", "bfloat16"] = "auto"
     scan: bool = False
-    remat: bool = False
+    remat: Remat = False
+    attention_kernel: AttentionKernel = "auto"
 
 
 class MixSettings(Group):

@@ -92,7 +92,8 @@ def write_config(
         config["mask_token_id"] = model.mask_id
 
     written = read_config(config, "The exported config")
-    computed_alike = dataclasses.replace(written, dtype=model.dtype, scan=model.scan, remat=model.remat)
+    how = {name: getattr(model, name) for name in ("dtype", "scan", "remat", "attention_kernel")}
+    computed_alike = dataclasses.replace(written, **how)
     if lost := [name for name, value in vars(model).items() if getattr(computed_alike, name) != value]:
         raise UsageError(
             f"No published family has this model's shape: {family.model_type} cannot express its {lost[0]}."

@@ -5,6 +5,8 @@ from typing import Literal
 
 from dlmjax.errors import UsageError
 
+Remat = bool
+AttentionKernel = Literal["auto", "dense"]
 LoraTarget = Literal["query", "key", "value", "output", "gate", "up", "down", "embedding", "head"]
 
 
@@ -83,7 +85,8 @@ class ModelConfig:
     """The type of activations and matmuls. Weights are cast to it at each use."""
     scan: bool = False
     """Compile one layer and loop over it, so that compile time does not grow with depth."""
-    remat: bool = False
+    attention_kernel: AttentionKernel = "auto"
+    remat: Remat = False
     """Keep only each layer's input, and recompute the rest in the backward pass."""
 
     @property

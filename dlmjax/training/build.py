@@ -15,8 +15,11 @@ from dlmjax.models.config import ExpertConfig, LoraConfig, ModelConfig
 from dlmjax.models.conversion import with_mask_token
 from dlmjax.parallel.mesh import make_mesh
 from dlmjax.parallel.sharding import shard_count
+from dlmjax.training.optimizer import make_optimizer, make_schedule
+from dlmjax.training.step import Trainer
+from dlmjax.types import Context
 
-_NOT_ARCHITECTURE = ("dtype", "scan", "remat", "context_length")
+_NOT_ARCHITECTURE = ("dtype", "scan", "remat", "attention_kernel", "context_length")
 _NOISE_KEYS = ("schedule", "power", "t_range", "weighted")
 _KEYS_READ_BY = {
     "pcd": (*_NOISE_KEYS, "score_prompt", "pcd"),
@@ -59,6 +62,7 @@ def build_model_config(settings: Settings, tokenizer: Tokenizer, source: ModelCo
         dtype=compute_dtype(model.dtype),
         scan=model.scan,
         remat=model.remat,
+        attention_kernel=model.attention_kernel,
     )
     if (window := settings.objective.pcd.window) and window >= config.context_length:
         raise UsageError(f"objective.pcd.window={window} must be below the context of {config.context_length} tokens.")
@@ -141,6 +145,25 @@ def build_objective(settings: ObjectiveSettings) -> objectives.Objective:
         return objectives.pcd(**pcd, **noise)
     except UsageError as error:
         raise UsageError(f"In the config's objective group: {error}") from None
+
+
+def build_trainer(
+    settings: Settings, model: ModelConfig, objective: objectives.Objective, context: Context, mesh: Mesh
+) -> Trainer:
+    return Trainer(
+        model=model,
+        objective=objective,
+        context=context,
+        optimizer=make_optimizer(settings.optimizer),
+        schedule=make_schedule(settings.optimizer, settings.train.steps),
+        mesh=mesh,
+        seed=settings.seed,
+        microbatches=settings.train.microbatches,
+        clip_norm=settings.optimizer.clip_norm,
+        ema_decay=settings.optimizer.ema_decay,
+        bias_rate=settings.balance.bias_rate,
+        balance_weight=settings.balance.loss_weight,
+    )
 
 
 def ignored_objective_keys(settings: ObjectiveSettings) -> list[str]:

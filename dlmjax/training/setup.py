@@ -24,7 +24,6 @@ from dlmjax.stored_model import StoredModel, decoding_defaults, find_model
 from dlmjax.training import build, resume
 from dlmjax.training.corpora import Corpora, Report, choose_tokenizer, find_sources, open_corpora, store_selection
 from dlmjax.training.inspection import check_protocol, infer_pattern
-from dlmjax.training.optimizer import make_optimizer, make_schedule
 from dlmjax.training.origin import Origin, find_origin
 from dlmjax.training.step import Trainer, TrainState
 from dlmjax.types import Batch, Context
@@ -111,20 +110,8 @@ def set_up(settings: Settings, workdir: UPath, report: Report) -> Run:
             resume.refuse_changes(workdir, "other data", [change])
 
     stream = row_stream(corpora.train, settings.data.weights, prefixes, settings.seed)
-    trainer = Trainer(
-        model=model,
-        objective=objective,
-        context=Context(tokenizer.mask_id, tokenizer.eos_id, tokenizer.vocab_size),
-        optimizer=make_optimizer(settings.optimizer),
-        schedule=make_schedule(settings.optimizer, settings.train.steps),
-        mesh=mesh,
-        seed=settings.seed,
-        microbatches=settings.train.microbatches,
-        clip_norm=settings.optimizer.clip_norm,
-        ema_decay=settings.optimizer.ema_decay,
-        bias_rate=settings.balance.bias_rate,
-        balance_weight=settings.balance.loss_weight,
-    )
+    context = Context(tokenizer.mask_id, tokenizer.eos_id, tokenizer.vocab_size)
+    trainer = build.build_trainer(settings, model, objective, context, mesh)
     pattern = objective.pattern
     if pattern is None or settings.objective.name == "custom":
         batch = stream.batch(settings.train.batch_size)[0]
