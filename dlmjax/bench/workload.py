@@ -13,6 +13,7 @@ import jax
 import jax.numpy as jnp
 
 from dlmjax.models.config import ModelConfig
+from dlmjax.models.flops import forward_flops
 
 PEAK_SIZE = 2048
 
@@ -33,10 +34,7 @@ def standard_model(vocab_size: int = 50_257, context_length: int = 256) -> Model
 
 def forward_flops_per_token(config: ModelConfig, length: int, scored_share: float) -> float:
     """Useful FLOPs: two a weight, with the head only where it is needed, and attention over `length`."""
-    attention = 2 * config.width * config.head_dim * (config.heads + config.kv_heads)
-    trunk = config.layers * (attention + 3 * config.width * config.mlp_width)
-    head = config.vocab_size * config.width
-    return 2 * (trunk + scored_share * head) + 4 * config.layers * length * config.width
+    return forward_flops(config, 1, scored_share, length)
 
 
 class Peak:

@@ -1,0 +1,56 @@
+"""The accelerators that dlmjax knows, by their makers' published figures."""
+
+from typing import Literal, NamedTuple
+
+GIB = 2**30
+
+
+class Chip(NamedTuple):
+    name: str
+    platform: Literal["tpu", "cuda"]
+    peak_flops: float
+    """Dense bfloat16 FLOP/s. For GPUs these are the SXM boards'."""
+    hbm_bytes: int
+
+
+CHIPS = {
+    chip.name: chip
+    for chip in (
+        Chip("v4", "tpu", 275e12, 32 * GIB),
+        Chip("v5e", "tpu", 197e12, 16 * GIB),
+        Chip("v5p", "tpu", 459e12, 95 * GIB),
+        Chip("v6e", "tpu", 918e12, 32 * GIB),
+        Chip("a100", "cuda", 312e12, 80 * 10**9),
+        Chip("h100", "cuda", 989.5e12, 80 * 10**9),
+        Chip("h200", "cuda", 989.5e12, 141 * 10**9),
+    )
+}
+_TPU_KINDS = {
+    "TPU v4": "v4",
+    "TPU v5 lite": "v5e",
+    "TPU v5e": "v5e",
+    "TPU v5": "v5p",
+    "TPU v5p": "v5p",
+    "TPU v6 lite": "v6e",
+    "TPU v6e": "v6e",
+}
+
+
+def find_chip(device_kind: str) -> Chip | None:
+    """Returns the chip behind a `jax.Device`'s `device_kind`, if it is in the table."""
+    words = device_kind.lower().replace("-", " ").split()
+    # Cards for a PCIe slot share their names with the SXM boards, and the H100's and H200's are slower.
+    if "a100" not in words and {"pcie", "nvl"} & set(words):
+        return None
+    name = _TPU_KINDS.get(device_kind) or next((word for word in words if word in ("a100", "h100", "h200")), "")
+    return CHIPS.get(name)
+
+
+def peak_flops(device_kind: str) -> float | None:
+    """Returns one device's peak, or None for a CPU or an unknown chip.
+
+    >>> [peak_flops(kind) for kind in ("TPU v5 lite", "NVIDIA A100-SXM4-40GB", "NVIDIA H100 PCIe", "cpu")]
+    [197000000000000.0, 312000000000000.0, None, None]
+    """
+    chip = find_chip(device_kind)
+    return chip.peak_flops if chip else None

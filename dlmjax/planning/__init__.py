@@ -1,0 +1,1 @@
+"""What a run would need on a pod, worked out without one."""
