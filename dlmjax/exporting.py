@@ -9,6 +9,7 @@ from dlmjax.errors import UsageError
 from dlmjax.hub import configs
 from dlmjax.hub.tensors import tensor_places
 from dlmjax.hub.writing import write_tensors
+from dlmjax.models.params import param_shapes
 from dlmjax.parallel.mesh import make_mesh
 from dlmjax.paths import PathLike, as_path, is_local, write_json
 from dlmjax.stored_model import find_model
@@ -41,13 +42,15 @@ def export(
         ends = list(dict.fromkeys([stored.tokenizer.eos_id, *configs.eos_ids(config)]))
         config["eos_token_id"] = ends if len(ends) > 1 else ends[0]
 
-    params = stored.read_params(make_mesh(data=1, fsdp=-1) if mesh is None else mesh)
-    places = tensor_places(configs.family_of(config, str(model)), stored.config, params)
+    places = tensor_places(configs.family_of(config, str(model)), stored.config, param_shapes(stored.config))
     dtypes = {name: dtype or (stored.tensor_dtypes or {}).get(name, "float32") for name in places}
     if dtype:  # A router's bias is tuned in steps that bfloat16 cannot hold.
         dtypes |= {name: "float32" for name, parts in places.items() if parts[0].weight.endswith("router_bias")}
     for key in [key for key in ("dtype", "torch_dtype") if key in config] or ["torch_dtype"]:
         config[key] = next(iter(dtypes.values()))
+    is_half = all(dtypes[name] == "bfloat16" for name, parts in places.items() if len(parts[0].shape) == 2)
+    mesh = make_mesh(data=1, fsdp=-1) if mesh is None else mesh
+    params = stored.read_params(mesh, "bfloat16" if is_half else "float32")
 
     folder.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix=f".{folder.name}.", dir=str(folder.parent)) as scratch:
@@ -55,7 +58,7 @@ def export(
         partial.mkdir()
         write_tensors(partial, params, places, dtypes)
         write_json(partial / "config.json", config)
-        stored.tokenizer.save(partial, with_mask=stored.config.mask_id is not None)
+        stored.tokenizer.save(partial, with_mask=stored.config.mask_id is not None, with_start=stored.published)
         if (stored.folder / "generation_config.json").is_file():
             shutil.copyfile(str(stored.folder / "generation_config.json"), str(partial / "generation_config.json"))
         partial.replace(folder)

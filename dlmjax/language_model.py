@@ -71,6 +71,8 @@ class LanguageModel:
         """
         options = self.options(decoding)
         prompts = [prompts] if isinstance(prompts, str) else prompts
+        if chat and suffixes is not None and any(suffixes):
+            raise UsageError("A chat's answer ends its turn, so it cannot lead up to a suffix. Leave one of them out.")
         if chat:
             form = ChatFormat(self.tokenizer)
             prompt_ids = [form.prompt(_as_messages(prompt, index)) for index, prompt in enumerate(prompts)]

@@ -59,6 +59,12 @@ def read_json(path: UPath) -> Any:
         raise UsageError(f"{path} is not valid JSON ({error}). Restore it from a copy.") from None
 
 
+def read_json_object(path: UPath) -> dict[str, Any]:
+    if not isinstance(value := read_json(path), dict):
+        raise UsageError(f"{path} must hold a JSON object. Restore it from a copy.")
+    return value
+
+
 def is_hub_id(text: str) -> bool:
     """Whether a path that does not exist should be asked of the hub: it is OWNER/NAME, and OWNER is no folder."""
     return bool(re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", text)) and not os.path.isdir(text.partition("/")[0])

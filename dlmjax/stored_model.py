@@ -19,7 +19,7 @@ from dlmjax.models.config import ModelConfig
 from dlmjax.models.lora import merge_adapters, trained_part, with_part, without_adapters
 from dlmjax.models.params import Params, abstract_params, param_shapes
 from dlmjax.models.weights import is_cast
-from dlmjax.paths import PathLike, as_path, download, is_hub_id, is_local, read_json
+from dlmjax.paths import PathLike, as_path, download, is_hub_id, is_local, read_json_object
 from dlmjax.patterns import Pattern
 from dlmjax.workdir.checkpoints import choose_step, has_part, restore_part
 from dlmjax.workdir.record import is_workdir, read_record
@@ -63,14 +63,14 @@ def find_model(model: PathLike, step: int | None = None, weights: str = "raw") -
         return _from_workdir(path, step, weights)
     if not path.exists() and not is_hub_id(str(model)):
         raise UsageError(f"{path} does not exist. {_FORMATS}")
-    if path.exists() and (not (path / "config.json").is_file() or (path / "checkpoints").exists()):
+    if path.exists() and not _is_hub_folder(path):
         raise UsageError(f"{path} has no run.json, and is not a Hugging Face folder. {_FORMATS}")
     if step is not None or weights != "raw":
         raise UsageError(f"{model} is not a workdir, so it has no steps and no moving average to choose from.")
     if not path.exists():
         # The config comes first, so that a model which cannot be read is refused before its weights are fetched.
         path = download(str(model), ["config.json"], _FORMATS)
-        configs.read_config(read_json(path / "config.json"), f"{model}/config.json")
+        configs.read_config(read_json_object(path / "config.json"), f"{model}/config.json")
         path = download(str(model), ["*config.json", "model*.safetensors*", *TOKENIZER_FILES], _FORMATS)
     if not is_local(path):
         raise UsageError(f"{path} is remote, and safetensors are read from a disk. Copy it to a local folder.")
@@ -84,6 +84,12 @@ def decoding_defaults(hub_config: Mapping[str, Any] | None, pattern: Pattern) ->
     family = configs.family_of(hub_config, "The model's config")
     is_native = (pattern.attention, pattern.shift) == (family.pattern.attention, family.pattern.shift)
     return {**(family.decoding if is_native else {}), "eos_ids": configs.eos_ids(hub_config)}
+
+
+def _is_hub_folder(path: UPath) -> bool:
+    """A workdir that has lost its run.json has a config.json too, but no weights beside it."""
+    has_weights = any(path.glob("*.safetensors")) or not (path / "checkpoints").exists()
+    return (path / "config.json").is_file() and has_weights
 
 
 def _from_workdir(workdir: UPath, step: int | None, weights: str) -> StoredModel:
@@ -122,15 +128,19 @@ def _from_workdir(workdir: UPath, step: int | None, weights: str) -> StoredModel
 
 
 def _from_hub_folder(folder: UPath) -> StoredModel:
-    hub_config, file = read_json(folder / "config.json"), str(folder / "config.json")
-    if not isinstance(hub_config, dict):
-        raise UsageError(f"{file} must hold a JSON object.")
+    hub_config, file = read_json_object(folder / "config.json"), str(folder / "config.json")
     family, config = configs.family_of(hub_config, file), configs.read_config(hub_config, file)
+    if config.mask_id is not None and config.mask_id >= config.vocab_size:
+        raise UsageError(f"{file}: mask_token_id={config.mask_id} is outside the {config.vocab_size} ids. Mend it.")
+    if (generation := folder / "generation_config.json").is_file():
+        hub_config = configs.with_generation_ends(hub_config, read_json_object(generation), str(generation))
     pattern, eos_ids = configs.read_pattern(hub_config, file), configs.eos_ids(hub_config)
     if has_tokenizer(folder):
         tokenizer = read_tokenizer(folder, eos_id=next(iter(eos_ids), None), mask_id=config.mask_id)
     else:
         tokenizer = MissingTokenizer(folder, config.vocab_size, next(iter(eos_ids), None), config.mask_id)
+    if config.mask_id not in (None, tokenizer.mask_id):
+        raise UsageError(f"{file} has mask_token_id={config.mask_id}, and the tokenizer has no such id. Add its token.")
     if pattern.attention != "causal":
         if (config.mask_id is None and tokenizer.added_mask) or tokenizer.mask_id >= config.vocab_size:
             raise UsageError(f"{file} names no mask token that the model has. Set its mask_token_id.")
@@ -145,6 +155,6 @@ def _from_hub_folder(folder: UPath) -> StoredModel:
         tokenizer=tokenizer,
         read=functools.partial(reading.read_params, stored, places),
         hub_config=hub_config,
-        published=not hub_config.get("dlmjax", {}).get("trained", False),
+        published=not (hub_config.get("dlmjax") or {}).get("trained", False),
         tensor_dtypes={name: tensor.dtype for name, tensor in stored.items()},
     )

@@ -22,6 +22,7 @@ PLAIN_TEMPLATE = (
 
 # Put inside a special token that a user spelt out, so that only the template's own become special ids.
 _BREAK = "\U0010fffd"
+_UNREAD_FIELDS = ("tool_calls", "reasoning_content")
 _GENERATION_TAG = re.compile(r"(\{%-?\s*)(end)?generation(\s*-?%\})")
 
 
@@ -30,6 +31,7 @@ class ChatFormat:
         self._tokenizer = tokenizer
         spellings = sorted(tokenizer.special_ids, key=len, reverse=True)
         self._special = re.compile(f"({'|'.join(map(re.escape, spellings))})")
+        self._special_start = re.compile(f"(?={self._special.pattern}).", re.DOTALL)
         sandbox = jinja2.sandbox.ImmutableSandboxedEnvironment(
             trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
         )
@@ -54,8 +56,14 @@ class ChatFormat:
         The response ends with the template's end-of-turn token, unless that is EOS, which every document gets.
         """
         prompt = self._render(messages[:-1], add_generation_prompt=True)
-        response = self._encode(self._reply(messages, prompt))
-        return self._encode(prompt), response[:-1] if response[-1:] == [self._tokenizer.eos_id] else response
+        reply, prompt_ids = self._reply(messages, prompt), self._encode(prompt)
+        # Encoded alone, the reply would get the space that SentencePiece models put before a text.
+        whole = self._encode(prompt + reply)
+        if whole[: len(prompt_ids)] == prompt_ids:
+            response = whole[len(prompt_ids) :]
+        else:  # A token spans the boundary, which generation can never produce.
+            response = self._encode(self._tokenizer.eos_token + reply)[1:]
+        return prompt_ids, response[:-1] if response[-1:] == [self._tokenizer.eos_id] else response
 
     def end_of_turn(self) -> tuple[int, ...]:
         """Returns the special token that closes the assistant's turn, if there is one other than EOS."""
@@ -66,9 +74,7 @@ class ChatFormat:
         whole, answer = self._render(messages, add_generation_prompt=False), self._escape(messages[-1]["content"])
         if whole.startswith(prompt):
             reply = whole[len(prompt) :]
-        elif (
-            answer.strip() and answer.strip() in whole
-        ):  # Some templates word a header differently once it is answered.
+        elif answer.strip() and answer.strip() in whole:  # Some templates reword a header once it is answered.
             reply = whole[whole.rindex(answer.strip()) :]
         else:
             raise UsageError("The chat template's finished turn does not continue its own generation prompt.")
@@ -84,15 +90,10 @@ class ChatFormat:
             raise UsageError(f"The tokenizer's chat template refused the conversation: {error}") from None
 
     def _escape(self, text: str) -> str:
-        return self._special.sub(lambda match: match[0][0] + _BREAK + match[0][1:], text)
+        return self._special_start.sub(lambda match: match[0] + _BREAK, text)
 
     def _encode(self, rendered: str) -> list[int]:
-        parts = self._special.split(rendered)
-        texts = self._tokenizer.encode_batch([part.replace(_BREAK, "") for part in parts[::2]])
-        ids = texts[0].tolist()
-        for special, text in zip(parts[1::2], texts[1:], strict=True):
-            ids += [self._tokenizer.special_ids[special], *text.tolist()]
-        return ids
+        return [token for part in rendered.split(_BREAK) for token in self._tokenizer.encode_markup(part)]
 
 
 def checked_messages(messages: Any, place: str) -> list[Message]:
@@ -102,6 +103,8 @@ def checked_messages(messages: Any, place: str) -> list[Message]:
         for turn in messages
     ):
         raise UsageError(f'{place}: a conversation must be a list of {{"role": TEXT, "content": TEXT}} objects.')
+    if unread := [field for field in _UNREAD_FIELDS if any(turn.get(field) for turn in messages)]:
+        raise UsageError(f"{place}: only a turn's role and content are read. Write its {unread[0]} into the content.")
     return list(messages)
 
 

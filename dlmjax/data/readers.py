@@ -23,12 +23,12 @@ _NOT_TEXT = re.compile("[\ud800-\udfff]")
 
 _ROLES = ("text", "prompt", "context", "response", "messages")
 _RECORD_KINDS = (
-    {"text": "text"},
     {"messages": "messages"},
     {"prompt": "prompt", "response": "response"},
     {"prompt": "question", "response": "answer"},
     {"prompt": "instruction", "context": "context", "response": "response"},
     {"prompt": "instruction", "context": "input", "response": "output"},
+    {"text": "text"},  # Last, as sets of pairs often carry a rendered copy of each under this name.
 )
 
 

@@ -58,6 +58,10 @@ class Tokenizer:
             for text, ids in zip(texts, arrays, strict=True)
         ]
 
+    def encode_markup(self, text: str) -> list[int]:
+        """Encodes a template's output, in which a special token's spelling is that token."""
+        return self._markup_backend.encode(text, add_special_tokens=False).ids
+
     def decode(self, ids: Sequence[int]) -> str:
         return self._backend.decode([int(token) for token in ids], skip_special_tokens=False)
 
@@ -98,14 +102,14 @@ class Tokenizer:
     def start_ids(self) -> list[int]:
         """The tokens, such as BOS, that Hugging Face's code puts before a text."""
         encoding = self._backend.encode("a")
-        return encoding.ids[: encoding.special_tokens_mask.index(0)]
+        return encoding.ids[: [*encoding.special_tokens_mask, 0].index(0)]
 
     @property
     def chat_template(self) -> str | None:
         template = self._settings.get("chat_template")
         if isinstance(template, list):
-            return next((entry["template"] for entry in template if entry["name"] == "default"), None)
-        return template
+            template = {entry.get("name"): entry.get("template") for entry in template if isinstance(entry, dict)}
+        return template.get("default") if isinstance(template, dict) else template
 
     @property
     def named_tokens(self) -> dict[str, str]:
@@ -115,19 +119,28 @@ class Tokenizer:
         }
         return named | {"eos_token": self.eos_token, "mask_token": self.mask_token}
 
-    def save(self, folder: UPath, with_mask: bool = True) -> None:
-        """Writes the two files that `transformers.AutoTokenizer` reads. Leave the mask out if the model has none."""
-        text, settings = self._backend.to_str(), self._settings | self.named_tokens
+    def save(self, folder: UPath, with_mask: bool = True, with_start: bool = True) -> None:
+        """Writes the two files that `transformers.AutoTokenizer` reads.
+
+        Leave out the mask if the model has none, and the `start_ids` if it was not trained to see them.
+        """
+        spec, settings = json.loads(self._backend.to_str()), self._settings | self.named_tokens
         # These describe a class that we do not write, or would go stale beside tokenizer.json's own list.
         for key in ("auto_map", "added_tokens_decoder", "name_or_path"):
             settings.pop(key, None)
         if not with_mask and self.mask_token == MASK and self.mask_id == self.vocab_size - 1:
-            spec = json.loads(text)
             spec["added_tokens"] = [token for token in spec["added_tokens"] if token["id"] != self.mask_id]
-            text = json.dumps(spec, ensure_ascii=False)
             del settings["mask_token"]
-        write_whole(folder / "tokenizer.json", text)
+        if not with_start and self.start_ids:
+            spec["post_processor"], settings["add_bos_token"] = None, False
+        write_whole(folder / "tokenizer.json", json.dumps(spec, ensure_ascii=False))
         write_json(folder / "tokenizer_config.json", settings | {"tokenizer_class": "PreTrainedTokenizerFast"})
+
+    @functools.cached_property
+    def _markup_backend(self) -> tokenizers.Tokenizer:
+        backend = tokenizers.Tokenizer.from_str(self._backend.to_str())
+        backend.encode_special_tokens = False
+        return backend
 
     @functools.cached_property
     def _is_bytes(self) -> bool:
@@ -163,7 +176,7 @@ class MissingTokenizer(Tokenizer):
     def decode(self, ids: Sequence[int]) -> str:
         return ""
 
-    def save(self, folder: UPath, with_mask: bool = True) -> None:
+    def save(self, folder: UPath, with_mask: bool = True, with_start: bool = True) -> None:
         """There is nothing to write."""
 
     def __getattr__(self, name: str) -> Any:

@@ -11,7 +11,7 @@ from upath import UPath
 from dlmjax.data.sources import RawCorpus
 from dlmjax.data.tokenizer import EOS, MASK, Tokenizer
 from dlmjax.errors import UsageError
-from dlmjax.paths import as_path, download, read_json
+from dlmjax.paths import as_path, download, read_json_object
 
 BPE_SAMPLE_CHARACTERS = 32_000_000
 
@@ -112,9 +112,9 @@ def read_tokenizer(path: UPath, eos_id: int | None = None, mask_id: int | None =
 def _read_settings(folder: UPath) -> dict[str, Any]:
     settings: dict[str, Any] = {}
     for name in ("special_tokens_map.json", "tokenizer_config.json"):
-        for key, value in read_json(folder / name).items() if (folder / name).is_file() else ():
+        for key, value in read_json_object(folder / name).items() if (folder / name).is_file() else ():
             if value is not None:
-                settings[key] = value["content"] if key.endswith("_token") and isinstance(value, dict) else value
+                settings[key] = value.get("content") if key.endswith("_token") and isinstance(value, dict) else value
     if (folder / "chat_template.jinja").is_file():
         settings["chat_template"] = (folder / "chat_template.jinja").read_bytes().decode()
     return settings

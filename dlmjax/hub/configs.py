@@ -20,6 +20,14 @@ _SCALING_KEYS = {
     "high_turns": "high_freq_factor",
     "original_context": "original_max_position_embeddings",
 }
+_KINDS: dict[str, Any] = {
+    "rope_parameters": dict,
+    "rope_scaling": dict,
+    "dlmjax": dict,
+    "layer_types": list[str],
+    "mask_token_id": pydantic.NonNegativeInt,
+    "eos_token_id": pydantic.NonNegativeInt | list[pydantic.NonNegativeInt],
+}
 
 
 def family_of(config: Mapping[str, Any], file: str) -> Family:
@@ -32,12 +40,14 @@ def family_of(config: Mapping[str, Any], file: str) -> Family:
 def read_config(config: Mapping[str, Any], file: str) -> ModelConfig:
     """Refuses any setting that would make the family's own code compute something else than ours."""
     family, given = family_of(config, file), {key: value for key, value in config.items() if value is not None}
+    _check_kinds(given, file)
     # transformers 5 gathers under rope_parameters what earlier versions spread over three keys.
     rope = {
         "rope_theta": given.get("rope_theta", 10_000.0),
-        **given.get("rope_parameters", given.get("rope_scaling", {})),
+        **given.get("rope_parameters", {}),
+        **given.get("rope_scaling", {}),
     }
-    rope_type = rope.get("rope_type", rope.get("type", "default"))
+    rope_type = next((rope[key] for key in ("rope_type", "type") if rope.get(key, "default") != "default"), "default")
     given |= {key: rope[key] for key in ("partial_rotary_factor",) if key in rope}
 
     supported = {"quantization_config": None, **family.supported}
@@ -67,7 +77,7 @@ def read_config(config: Mapping[str, Any], file: str) -> ModelConfig:
 
 
 def read_pattern(config: Mapping[str, Any], file: str) -> Pattern:
-    if "dlmjax" not in config:
+    if config.get("dlmjax") is None:
         return family_of(config, file).pattern
     recorded = config["dlmjax"]
     if (version := recorded.get("format_version")) != FORMAT_VERSION:
@@ -101,6 +111,14 @@ def write_config(
     return config | {"dlmjax": {"format_version": FORMAT_VERSION, **dataclasses.asdict(pattern), "trained": trained}}
 
 
+def _check_kinds(config: Mapping[str, Any], file: str) -> None:
+    for key, kind in _KINDS.items():
+        try:
+            pydantic.TypeAdapter(kind | None).validate_python(config.get(key), strict=True)
+        except pydantic.ValidationError as error:
+            raise UsageError(f"{file}: {key} cannot be {config[key]!r}: {error.errors()[0]['msg']}.") from None
+
+
 def _read_keys(keys: Mapping[str, str], config: Mapping[str, Any]) -> dict[str, Any]:
     return {field: config[key] for field, key in keys.items() if key in config}
 
@@ -108,3 +126,10 @@ def _read_keys(keys: Mapping[str, str], config: Mapping[str, Any]) -> dict[str, 
 def eos_ids(config: Mapping[str, Any]) -> tuple[int, ...]:
     ids = config.get("eos_token_id")
     return () if ids is None else (ids,) if isinstance(ids, int) else tuple(ids)
+
+
+def with_generation_ends(config: Mapping[str, Any], generation: Mapping[str, Any], file: str) -> dict[str, Any]:
+    """Adds the EOS ids that only generation_config.json names, as chat models do with their end of turn."""
+    _check_kinds(generation, file)
+    ends = tuple(dict.fromkeys([*eos_ids(config), *eos_ids(generation)]))
+    return {**config} if ends == eos_ids(config) else {**config, "eos_token_id": list(ends)}

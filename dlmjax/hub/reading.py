@@ -15,7 +15,7 @@ from upath import UPath
 from dlmjax.errors import UsageError
 from dlmjax.hub.tensors import Place, by_name, tensor_shape
 from dlmjax.models.params import Params
-from dlmjax.paths import read_json
+from dlmjax.paths import read_json_object
 
 _DTYPES = {"F32": "float32", "BF16": "bfloat16", "F16": "float16"}
 
@@ -29,7 +29,10 @@ class StoredTensor(NamedTuple):
 def list_tensors(folder: UPath) -> dict[str, StoredTensor]:
     """Reads the files' headers alone."""
     index = folder / "model.safetensors.index.json"
-    names = sorted(set(read_json(index).get("weight_map", {}).values())) if index.is_file() else ["model.safetensors"]
+    weight_map = read_json_object(index).get("weight_map") if index.is_file() else {"": "model.safetensors"}
+    if not isinstance(weight_map, dict):
+        raise UsageError(f"{index} has no weight_map. Copy it again.")
+    names = sorted(set(map(str, weight_map.values())))
     stored = {}
     for file in (folder / name for name in names):
         if not file.is_file():

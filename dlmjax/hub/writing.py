@@ -1,6 +1,7 @@
 """Writes weights as safetensors in a family's own layout, one file's worth of host memory at a time."""
 
 import math
+import os
 from collections.abc import Mapping
 
 import jax.numpy as jnp
@@ -36,6 +37,8 @@ def write_tensors(folder: UPath, params: Params, places: Mapping[str, list[Place
         file = "model.safetensors" if len(files) == 1 else f"model-{number:05}-of-{len(files):05}.safetensors"
         # transformers refuses a file that does not name a format.
         safetensors.numpy.save_file({name: gather(name) for name in names}, str(folder / file), {"format": "pt"})
+        # safetensors leaves the file readable by its owner alone, whatever the umask.
+        os.chmod(str(folder / file), folder.stat().st_mode & 0o666)
         weight_map |= dict.fromkeys(names, file)
     if len(files) > 1:
         index = {"metadata": {"total_size": sum(sizes.values())}, "weight_map": weight_map}

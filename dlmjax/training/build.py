@@ -47,7 +47,16 @@ def build_model_config(settings: Settings, tokenizer: Tokenizer, source: ModelCo
     model, lora = settings.model, settings.lora
     if lora.rank and not (settings.init_from or settings.fork_from):
         raise UsageError("LoRA freezes the model, so it needs trained weights. Set init_from, or lora.rank=0.")
+    if model.context_length and model.context_length < settings.data.seq_len:
+        raise UsageError(
+            f"model.context_length={model.context_length} is below data.seq_len={settings.data.seq_len}. Unset it."
+        )
     config = source or described_model(settings, tokenizer)
+    if config.mask_id not in (None, tokenizer.mask_id):
+        raise UsageError(
+            f"The model's mask token has the id {config.mask_id}, and the tokenizer's has {tokenizer.mask_id}. "
+            "Give the model's own tokenizer, with the mask_token named in its tokenizer_config.json."
+        )
     if config.mask_id is None and settings.objective.name != "ar":
         config = with_mask_token(config, tokenizer.mask_id)
     # A model with no mask token needs no row for the one that every tokenizer is given.

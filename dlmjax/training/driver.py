@@ -147,6 +147,8 @@ def _introduce(run: Run, terminal: Terminal) -> None:
         terminal.say(f"Starting from the weights, architecture and tokenizer of {settings.init_from}.")
         if run.source.config.mask_id != model.mask_id:
             terminal.say(f"The mask token is new: it gets the id {model.mask_id}, and starts at the mean embedding.")
+            if model.lora and "embedding" not in model.lora.targets:
+                terminal.say("Note: it will stay there, as lora.targets does not name the embedding.")
         if run.source.pattern.reads_previous_output != run.record.pattern.reads_previous_output:
             slot = "the output before it" if run.record.pattern.shift else "its own output"
             terminal.say(

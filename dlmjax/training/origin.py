@@ -81,13 +81,15 @@ class Origin:
 
 def find_origin(settings: Settings, workdir: UPath, stored: RunRecord | None) -> Origin | None:
     """A run's own checkpoint comes first, so the line that started a fork also resumes it."""
-    if settings.init_from and settings.fork_from:
-        raise UsageError("Set init_from (weights only) or fork_from (the whole state), not both.")
     if settings.from_step is not None and not (settings.init_from or settings.fork_from):
         raise UsageError("from_step chooses a checkpoint of init_from or fork_from, and neither is set.")
     if stored and (steps := saved_steps(workdir)):
         return Origin("resume", workdir, stored, steps[-1])
     if settings.fork_from:
         path = as_path(settings.fork_from)
-        return Origin("fork", path, read_record(path), choose_step(path, settings.from_step))
+        parent = read_record(path)
+        # A preset that names a published model can fork the runs that it started.
+        if settings.init_from not in (None, parent.config["init_from"]):
+            raise UsageError("Set init_from (weights only) or fork_from (the whole state), not both.")
+        return Origin("fork", path, parent, choose_step(path, settings.from_step))
     return None

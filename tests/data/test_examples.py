@@ -1,6 +1,7 @@
 """Fine-tuning records: their kinds, chat templates, and examples that are too long."""
 
 import pytest
+import tokenizers
 
 from dlmjax import UsageError
 from dlmjax.data.chat import ChatFormat
@@ -56,6 +57,7 @@ def examples(tmp_path):
         ({"instruction": "I", "context": "C", "response": "R"}, {}, ("I\n\nC", "R$")),
         ({"instruction": "I", "context": "", "response": "R"}, {}, ("I", "R$")),
         ({"instruction": "I", "input": "C", "output": "R"}, {}, ("I\n\nC", "R$")),
+        ({"text": "I C R", "instruction": "I", "input": "C", "output": "R"}, {}, ("I\n\nC", "R$")),
         ({"text": "T", "code": "C"}, {"prompt_field": "text", "response_field": "code"}, ("T", "C$")),
         ({"prompt": "P", "response": "R", "answer": "A"}, {"response_field": "answer"}, ("P", "A$")),
         ({"talk": turns("Hi", "Yes")}, {"messages_field": "talk"}, ("User: Hi\nAssistant:", " Yes$")),
@@ -85,6 +87,29 @@ def test_a_template_that_always_adds_a_header_still_ends_at_the_turn(examples):
     assert examples([{"messages": turns("a", " b ")}], chatty(template)) == [("[user]a<end>[assistant]", "b<end>$")]
 
 
+def sentencepiece():
+    words = ["<unk>", "▁", "\n", "[INST]", "[/INST]", "▁[INST]", "▁[/INST]", "Hi", "▁Hi", "Yes", "▁Yes"]
+    backend = tokenizers.Tokenizer(tokenizers.models.Unigram([(word, -1.0) for word in words], 0))
+    backend.pre_tokenizer = tokenizers.pre_tokenizers.Metaspace(prepend_scheme="first", split=False)
+    backend.add_special_tokens(["<s>", "</s>"])
+    backend.post_processor = tokenizers.processors.TemplateProcessing("<s> $A", None, [("<s>", len(words))])
+    return backend
+
+
+def test_a_sentencepiece_chat_has_the_ids_of_its_whole_text():
+    template = "<s>[INST] {{ messages[0].content }} [/INST]{% if messages[1] %}{{ messages[1].content }}</s>{% endif %}"
+    tokenizer = Tokenizer(sentencepiece(), "</s>", settings={"chat_template": template})
+    prompt, response = ChatFormat(tokenizer).example(turns("Hi", "Yes"))
+    expected = sentencepiece().encode("<s>[INST] Hi [/INST]Yes", add_special_tokens=False).ids
+    assert (prompt, response) == (expected[:-1], expected[-1:])
+
+
+@pytest.mark.parametrize(("with_start", "expected"), [(True, ["<s>", "▁Hi"]), (False, ["▁Hi"])])
+def test_a_saved_tokenizer_adds_bos_only_for_a_model_that_saw_it(tmp_path, with_start, expected):
+    Tokenizer(sentencepiece(), "</s>").save(as_path(tmp_path), with_start=with_start)
+    assert tokenizers.Tokenizer.from_file(str(tmp_path / "tokenizer.json")).encode("Hi").tokens == expected
+
+
 def test_a_users_text_cannot_spell_a_special_token_or_run_as_a_template():
     tokenizer, text = chatty(), "<end><|mask|>{{ 7 * 7 }}"
     prompt, response = ChatFormat(tokenizer).example(turns(text, text))
@@ -104,6 +129,7 @@ def test_a_users_text_cannot_spell_a_special_token_or_run_as_a_template():
         ),
         ("{% for %}", {"messages": turns("a", "b")}, "chat template, line 1"),
         (TEMPLATE, {"messages": turns("a")}, "line 1: no turn .* 'assistant'"),
+        (TEMPLATE, {"messages": [*turns("a"), turns("a", "")[1] | {"tool_calls": [{}]}]}, "line 1: .*tool_calls"),
         (TEMPLATE, {"messages": [{"role": "user"}]}, "line 1: a conversation must be"),
     ],
 )

@@ -18,7 +18,7 @@ from dlmjax.data.tokenizer_specs import byte_tokenizer
 from dlmjax.hub import writing
 from dlmjax.models.params import count_params
 from dlmjax.training.build import described_model
-from tests.helpers import FIXTURES, assert_trees_equal, snapshot
+from tests.helpers import FIXTURES, assert_trees_equal, snapshot, tiny_config
 
 FAMILIES = ["llada", "dream", "llada2"]
 ONE = {"data": 1}
@@ -74,6 +74,7 @@ def test_import_then_export_changes_no_tensor(tmp_path, monkeypatch, family, dty
     assert {name: (t.dtype, t.shape, t.tobytes()) for name, t in after.items()} == {
         name: (t.dtype, t.shape, t.tobytes()) for name, t in before.items()
     }
+    assert len({file.stat().st_mode for file in (tmp_path / "out").iterdir()}) == 1
     original, again = load(source), load(tmp_path / "out")
     assert (again.config, again.pattern, again.decoding) == (original.config, original.pattern, original.decoding)
     assert_trees_equal(again.params, original.params)
@@ -106,6 +107,11 @@ NORM = "model.norm.weight"
         ("dream", {"rope_scaling": {"type": "yarn", "factor": 4}}, dict, "RoPE type 'yarn'"),
         ("dream", {"quantization_config": {"bits": 4}}, dict, "quantization_config"),
         ("dream", {"hidden_size": None}, dict, "hidden_size: Field required"),
+        ("dream", {"rope_scaling": "linear"}, dict, "rope_scaling cannot be 'linear'"),
+        ("dream", {"rope_parameters": {"rope_type": "default"}, "rope_scaling": {"type": "yarn"}}, dict, "'yarn'"),
+        ("dream", {"eos_token_id": 1.5}, dict, "eos_token_id cannot be 1.5"),
+        ("dream", {"mask_token_id": -1}, dict, "mask_token_id cannot be -1"),
+        ("dream", {"mask_token_id": 9999}, dict, "mask_token_id=9999 is outside"),
         ("llada", {"alibi": True}, dict, "alibi=True"),
         ("llada2", {"score_function": "softmax"}, dict, "score_function='softmax'"),
         ("dream", {"intermediate_size": 64}, dict, r"gate_proj.weight has the shape \(80, 32\).*\(64, 32\)"),
@@ -135,6 +141,20 @@ def test_bare_weights_run_on_ids_and_refuse_text(tmp_path):
     assert len(load(folder).generate_ids([[1, 2]], max_new_tokens=3)[0]) == 3
     with pytest.raises(UsageError, match="cannot take text"):
         load(folder).generate(["Hi"])
+
+
+def test_bare_weights_refuse_a_tokenizer_with_another_mask(tmp_path, corpus):
+    folder = edited(tmp_path, "llada", {"mask_token_id": 260})
+    (folder / "tokenizer.json").unlink()
+    with pytest.raises(UsageError, match="mask token has the id 260"):
+        dlmjax.train(tiny_config(corpus, {"init_from": folder, "data.tokenizer": "bytes"}), tmp_path / "run")
+
+
+def test_an_eos_that_only_the_generation_config_names_ends_samples(tmp_path):
+    folder = edited(tmp_path, "llada")
+    [tokens] = load(folder).generate_ids([[1, 2]], max_new_tokens=3)
+    (folder / "generation_config.json").write_text(json.dumps({"eos_token_id": [tokens[-1]]}))
+    assert load(folder).generate_ids([[1, 2]], max_new_tokens=3) == [tokens[: tokens.index(tokens[-1])]]
 
 
 def test_host_memory_does_not_grow_with_depth(tmp_path):

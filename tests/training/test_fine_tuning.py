@@ -98,6 +98,14 @@ def test_lora_trains_only_adapters_resumes_and_merges(tmp_path, corpus, family, 
     assert not np.allclose(merged.logits(TOKENS, 3), load(tmp_path, weights="ema").logits(TOKENS, 3), atol=1e-3)
 
 
+def test_the_config_that_began_from_a_published_model_can_fork_its_run(tmp_path, corpus):
+    autoregressive_folder(tmp_path, 257, tied=True)
+    changes = {"init_from": tmp_path, "objective.name": "ar"}
+    train(corpus, tmp_path / "parent", changes)
+    train(corpus, tmp_path / "fork", changes | {"fork_from": tmp_path / "parent", "train.steps": 7})
+    assert [line["step"] for line in read_metrics(tmp_path / "fork")] == [7]
+
+
 def test_lora_needs_weights_to_adapt(tmp_path, corpus):
     with pytest.raises(UsageError, match="Set init_from"):
         train(corpus, tmp_path, {"lora.rank": 2})
