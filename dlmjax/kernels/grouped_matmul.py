@@ -6,33 +6,53 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-_CPU_TILE = 128
+from dlmjax.kernels.groups import only_grouped, tiles_of
+from dlmjax.parallel.target import Platform, target_platform
+
+KERNELS: dict[Platform, str] = {"cpu": "tiled", "tpu": "megablox", "gpu": "triton"}
+_CPU_TILE, _TPU_TILE, _LANES = 128, 512, 128
 
 
 def grouped_matmul(rows: Float[Array, "N I"], matrices: Float[Array, "G I O"], sizes: Int[Array, "G"]) -> Array:
-    """The first sizes[0] rows meet matrices[0], the next sizes[1] meet matrices[1], and so on."""
-    if jax.default_backend() != "cpu":
-        return jax.lax.ragged_dot(rows, matrices, sizes)
+    """The first sizes[0] rows meet matrices[0], the next sizes[1] meet matrices[1], and so on. Any rest gives zeros."""
+    platform = target_platform()
+    if platform == "tpu":
+        return megablox_matmul(rows, matrices, sizes)
+    if platform == "gpu":
+        from dlmjax.kernels.grouped_triton import triton_matmul  # Pallas is slow to import.
+
+        return triton_matmul(rows, matrices, sizes)
     # On a CPU, ragged_dot multiplies every row by every matrix.
     return tiled_matmul(rows, matrices, sizes, min(_CPU_TILE, max(1, 2 * len(rows) // len(sizes))))
 
 
 def dense_grouped_matmul(rows: Float[Array, "N I"], matrices: Float[Array, "G I O"], sizes: Int[Array, "G"]) -> Array:
     """The plain reference, which gives every row a copy of its matrix."""
-    return jnp.einsum("ni,nio->no", rows, jnp.repeat(matrices, sizes, axis=0, total_repeat_length=len(rows)))
+    copies = jnp.repeat(matrices, sizes, axis=0, total_repeat_length=len(rows))
+    return only_grouped(jnp.einsum("ni,nio->no", rows, copies), sizes)
+
+
+def megablox_matmul(rows: Array, matrices: Array, sizes: Array, interpret: bool = False) -> Array:
+    """JAX's own TPU kernel. It wants whole tiles of rows, and leaves zeros for a group that has no matrix."""
+    from jax.experimental.pallas.ops.tpu import megablox
+
+    padded = _pad(rows, -len(rows) % _tpu_tiles(len(rows))[0])
+    sizes = jnp.append(sizes, len(padded) - sizes.sum())
+    return megablox.gmm(padded, matrices, sizes, rows.dtype, _tpu_tiles, None, None, False, interpret)[: len(rows)]
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(3,))
 def tiled_matmul(rows: Array, matrices: Array, sizes: Array, tile: int) -> Array:
     """Walks over each group in tiles. Where a tile runs past its group, the next group overwrites that part."""
-    count, groups, starts, _ = _tiles(sizes, len(rows), tile)
+    count, groups, starts, _ = tiles_of(sizes, len(rows), tile)
     padded = _pad(rows, tile)
 
     def visit(index: Array, out: Array) -> Array:
         product = jax.lax.dynamic_slice_in_dim(padded, starts[index], tile) @ matrices[groups[index]]
         return jax.lax.dynamic_update_slice_in_dim(out, product, starts[index], axis=0)
 
-    return jax.lax.fori_loop(0, count, visit, jnp.zeros((len(padded), matrices.shape[2]), rows.dtype))[: len(rows)]
+    out = jax.lax.fori_loop(0, count, visit, jnp.zeros((len(padded), matrices.shape[2]), rows.dtype))
+    return only_grouped(out[: len(rows)], sizes)
 
 
 def _forward(rows: Array, matrices: Array, sizes: Array, tile: int) -> tuple[Array, tuple[Array, Array, Array]]:
@@ -41,7 +61,7 @@ def _forward(rows: Array, matrices: Array, sizes: Array, tile: int) -> tuple[Arr
 
 def _backward(tile: int, saved: tuple[Array, Array, Array], cotangent: Array) -> tuple[Array, Array, None]:
     rows, matrices, sizes = saved
-    count, groups, starts, lengths = _tiles(sizes, len(rows), tile)
+    count, groups, starts, lengths = tiles_of(sizes, len(rows), tile)
     padded, cotangent = _pad(rows, tile), _pad(cotangent, tile)
 
     def visit(index: Array, grads: tuple[Array, Array]) -> tuple[Array, Array]:
@@ -55,19 +75,14 @@ def _backward(tile: int, saved: tuple[Array, Array, Array], cotangent: Array) ->
         )
 
     row_grads, matrix_grads = jax.lax.fori_loop(0, count, visit, (jnp.zeros_like(padded), jnp.zeros(matrices.shape)))
-    return row_grads[: len(rows)], matrix_grads.astype(matrices.dtype), None
+    return only_grouped(row_grads[: len(rows)], sizes), matrix_grads.astype(matrices.dtype), None
 
 
 tiled_matmul.defvjp(_forward, _backward)
 
 
-def _tiles(sizes: Array, rows: int, tile: int) -> tuple[Array, Array, Array, Array]:
-    """Returns the number of tiles and, for each, its group, its first row, and the group's rows from there on."""
-    per_group = -(-sizes // tile)
-    index = jnp.arange(rows // tile + len(sizes))
-    groups = jnp.repeat(jnp.arange(len(sizes)), per_group, total_repeat_length=len(index))
-    skipped = (index - (jnp.cumsum(per_group) - per_group)[groups]) * tile
-    return per_group.sum(), groups, (jnp.cumsum(sizes) - sizes)[groups] + skipped, sizes[groups] - skipped
+def _tpu_tiles(*shape: int) -> tuple[int, ...]:
+    return tuple(min(_TPU_TILE, size + -size % _LANES) for size in shape)
 
 
 def _pad(rows: Array, tile: int) -> Array:

@@ -15,6 +15,7 @@ from jax.sharding import PartitionSpec
 from jaxtyping import Array, Bool, Float, Int
 
 from dlmjax.parallel.sharding import mesh_axes, partition, shard_count
+from dlmjax.parallel.target import target_platform
 
 # A CPU wants a chunk's logits near its cache; an accelerator wants few, large matmuls.
 _CPU_CHUNK = 256
@@ -127,9 +128,10 @@ def _sweep(
     vocab_size = head.shape[0]
     rows = partition(targets.shape, ["rows"])
     row_axes, vocab_axes = mesh_axes("rows") if rows[0] else (), mesh_axes("vocab")
-    on_device = functools.partial(_sweep_shard, settings, with_grads, vocab_size, row_axes, vocab_axes)
+    width_axes = mesh_axes("width") if rows[0] and partition(head.shape[1:], ["width"])[0] else ()
+    on_device = functools.partial(_sweep_shard, settings, with_grads, vocab_size, row_axes, vocab_axes, width_axes)
     if jax.sharding.get_abstract_mesh().size > 1:
-        words = PartitionSpec(vocab_axes or None)
+        words = PartitionSpec(vocab_axes or None, width_axes or None)
         on_device = jax.shard_map(
             on_device,
             in_specs=(rows, words, rows, rows),
@@ -147,13 +149,16 @@ def _sweep_shard(
     vocab_size: int,
     row_axes: tuple[str, ...],
     vocab_axes: tuple[str, ...],
+    width_axes: tuple[str, ...],
     hidden: Float[Array, "b L D"],
-    head: Float[Array, "v D"],
+    head: Float[Array, "v d"],
     targets: Int[Array, "b L"],
     weights: Float[Array, "b L"],
 ) -> _Sweep:
     size, width = targets.size, hidden.shape[-1]
-    chunk = settings.chunk or (_CPU_CHUNK if jax.default_backend() == "cpu" else _ACCELERATOR_CHUNK)
+    if width_axes:
+        head = jax.lax.all_gather(head, width_axes, axis=1, tiled=True)
+    chunk = settings.chunk or (_CPU_CHUNK if target_platform() == "cpu" else _ACCELERATOR_CHUNK)
     chunk = min(chunk, size)
 
     own_words = head.shape[0]
@@ -216,4 +221,7 @@ def _sweep_shard(
     if sweep.hidden_grad is None or sweep.head_grad is None:
         return _Sweep(nll, None, None)
     hidden_grad = jax.lax.psum(sweep.hidden_grad, vocab_axes).reshape(hidden.shape).astype(hidden.dtype)
-    return _Sweep(nll, hidden_grad, jax.lax.psum(sweep.head_grad, row_axes))
+    head_grad = sweep.head_grad
+    if width_axes:  # Each device gets only the part that it stores, so just that crosses between slices.
+        head_grad = jax.lax.psum_scatter(head_grad, width_axes, scatter_dimension=1, tiled=True)
+    return _Sweep(nll, hidden_grad, jax.lax.psum(head_grad, tuple(axis for axis in row_axes if axis not in width_axes)))

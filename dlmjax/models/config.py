@@ -5,8 +5,8 @@ from typing import Literal
 
 from dlmjax.errors import UsageError
 
-Remat = bool
-AttentionKernel = Literal["auto", "dense"]
+Remat = bool | Literal["none", "matmuls", "projections", "attention", "full"]
+AttentionKernel = Literal["auto", "dense", "mosaic", "triton"]
 LoraTarget = Literal["query", "key", "value", "output", "gate", "up", "down", "embedding", "head"]
 
 
@@ -58,7 +58,7 @@ class RopeScaling:
 class ModelConfig:
     """A transformer's shape, and how it is computed.
 
-    `dtype`, `scan` and `remat` change neither the parameters nor, but for rounding, the result.
+    `dtype`, `scan`, `attention_kernel` and `remat` change neither the parameters nor, but for rounding, the result.
     """
 
     vocab_size: int
@@ -87,7 +87,7 @@ class ModelConfig:
     """Compile one layer and loop over it, so that compile time does not grow with depth."""
     attention_kernel: AttentionKernel = "auto"
     remat: Remat = False
-    """Keep only each layer's input, and recompute the rest in the backward pass."""
+    """What a layer keeps for the backward pass, which recomputes the rest. See `models/remat.py`."""
 
     @property
     def rotary_dim(self) -> int:

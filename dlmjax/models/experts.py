@@ -1,18 +1,19 @@
 """A dropless mixture of experts with LLaDA2's router. E counts experts, and K those chosen for a token."""
 
 import functools
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
-from jax.sharding import PartitionSpec
 from jaxtyping import Array, Bool, Float, Int
 
+from dlmjax.kernels import dispatch
 from dlmjax.kernels.grouped_matmul import grouped_matmul
 from dlmjax.models.config import ExpertConfig
 from dlmjax.models.weights import matrix, vector
-from dlmjax.parallel.sharding import partition
+from dlmjax.parallel.sharding import mesh_axes, partition
 
 
 class Routing(NamedTuple):
@@ -37,15 +38,20 @@ class Experts(nnx.Module):
         scores = jax.nn.sigmoid(jnp.matmul(x.astype(jnp.float32), self.router[...], precision="highest"))
         chosen, weights = route(scores, self.router_bias[...], self.config)
 
-        rows, mlp = partition(x.shape, ["rows"]), partition([self.config.width], ["mlp"])[0]
-        mix = functools.partial(_mix, mlp or ())
+        # Padding goes to no expert. Its tokens are all alike, and would swamp a few of them.
+        taken = jnp.where(valid[..., None], chosen, self.config.count)
+        matrices = tuple(weight[...].astype(x.dtype) for weight in (self.gate, self.up, self.down))
+        rows, inward = partition(x.shape, ["rows"]), partition(self.gate.shape, ["experts", "width", "mlp"])
+        row_axes, expert_axes, width_axes, mlp_axes = (
+            mesh_axes(axis) if split else ()
+            for axis, split in zip(("rows", "experts", "width", "mlp"), (*rows, *inward), strict=True)
+        )
+        exchange = dispatch.Exchange(_swiglu, self.config.count, expert_axes, row_axes)
+        mix: Callable[..., Array] = functools.partial(_mix, exchange, width_axes, mlp_axes)
         if jax.sharding.get_abstract_mesh().size > 1:
-            # Each device sorts its own tokens. Experts that are stored apart are gathered for it.
-            inward, outward = PartitionSpec(None, None, mlp), PartitionSpec(None, mlp)
-            specs = rows, rows, rows, inward, inward, outward
-            mix = jax.shard_map(mix, in_specs=specs, out_specs=rows, check_vma=False)  # type: ignore[assignment]
-        matrices = (weight[...].astype(x.dtype) for weight in (self.gate, self.up, self.down))
-        return mix(x, chosen, weights, *matrices), _summarize(scores, chosen, valid)
+            stored = inward, inward, partition(self.down.shape, ["experts", "mlp", "width"])
+            mix = jax.shard_map(mix, in_specs=(stored, rows, rows, rows), out_specs=rows, check_vma=False)
+        return mix(matrices, x, weights, taken), _summarize(scores, chosen, valid)
 
 
 def route(
@@ -71,17 +77,28 @@ def balanced_bias(bias: Float[Array, "layers E"], load: Float[Array, "layers E"]
 
 
 def _mix(
-    mlp_axes: tuple[str, ...], x: Array, chosen: Array, weights: Array, gate: Array, up: Array, down: Array
+    exchange: dispatch.Exchange,
+    width_axes: tuple[str, ...],
+    mlp_axes: tuple[str, ...],
+    matrices: tuple[Array, ...],
+    x: Array,
+    weights: Array,
+    chosen: Array,
 ) -> Array:
-    """Sorts the tokens' copies by expert, runs each expert on its run of them, and adds them back up."""
-    tokens = x.reshape(-1, x.shape[-1])
-    order = jnp.argsort(chosen.ravel())
-    owners, sizes = order // chosen.shape[-1], jnp.bincount(chosen.ravel(), length=len(gate))
-    copies = tokens[owners]
-    inner = jax.nn.silu(grouped_matmul(copies, gate, sizes)) * grouped_matmul(copies, up, sizes)
-    outputs = grouped_matmul((inner * weights.ravel()[order, None]).astype(x.dtype), down, sizes)
-    mixed = jax.ops.segment_sum(outputs.astype(jnp.float32), owners, len(tokens))
-    return jax.lax.psum(mixed, mlp_axes).astype(x.dtype).reshape(x.shape)
+    """One device's part. It makes its own experts whole along the width, and keeps its slice of their MLP."""
+    if width_axes:
+        matrices = tuple(
+            jax.lax.all_gather(matrix, width_axes, axis=axis, tiled=True)
+            for matrix, axis in zip(matrices, (1, 1, 2), strict=True)
+        )
+    mixed = dispatch.mix(exchange, matrices, *(array.reshape(-1, array.shape[-1]) for array in (x, weights, chosen)))
+    return jax.lax.psum(mixed, mlp_axes).reshape(x.shape)
+
+
+def _swiglu(matrices: tuple[Array, ...], rows: Array, weights: Array, sizes: Array) -> Array:
+    gate, up, down = matrices
+    inner = jax.nn.silu(grouped_matmul(rows, gate, sizes)) * grouped_matmul(rows, up, sizes)
+    return grouped_matmul((inner * weights[:, None]).astype(rows.dtype), down, sizes)
 
 
 def _summarize(scores: Float[Array, "B L E"], chosen: Int[Array, "B L K"], valid: Bool[Array, "B L"]) -> Routing:

@@ -3,6 +3,7 @@
 import jax
 import jax.numpy as jnp
 from flax import nnx
+from jax.ad_checkpoint import checkpoint_name
 from jaxtyping import Array, Bool, Float
 
 from dlmjax.kernels.attention import attend
@@ -56,7 +57,7 @@ class Layer(nnx.Module):
     ) -> tuple[Float[Array, "B L D"], Routing | None]:
         normed = self.normalize(x)
         keys, values = self.keys_and_values(normed, rotation)
-        attended = attend(self.queries(normed, rotation), keys, values, layout, layout)
+        attended = attend(self.queries(normed, rotation), keys, values, layout, layout, self.config.attention_kernel)
         return self.finish(x, attended, layout.segments > 0)
 
     def normalize(self, x: Float[Array, "B L D"]) -> Float[Array, "B L D"]:
@@ -86,7 +87,7 @@ class Layer(nnx.Module):
         return constrain(x, "rows"), routing
 
     def _project(self, x: Array, name: str) -> Array:
-        return project(x, getattr(self, name), getattr(self.adapters, name, None))
+        return checkpoint_name(project(x, getattr(self, name), getattr(self.adapters, name, None)), name)
 
     def _heads(self, projected: Array, bias: nnx.Param | None, scale: nnx.Param | None) -> Array:
         if bias is not None:

@@ -13,6 +13,7 @@ from dlmjax.models.config import ExpertConfig, ModelConfig
 from dlmjax.models.experts import Routing
 from dlmjax.models.incremental import IncrementalTransformer
 from dlmjax.models.layers import Layer, rms_norm
+from dlmjax.models.remat import rematerialized
 from dlmjax.models.rope import rope_rotation
 from dlmjax.models.weights import adapters_for, matrix, project, vector
 from dlmjax.parallel.sharding import constrain
@@ -64,8 +65,7 @@ class Transformer(nnx.Module):
         def apply(x: Array, layer: Layer) -> tuple[Array, Routing | None]:
             return layer(x, rotation, layout)
 
-        if self.config.remat:
-            apply = jax.checkpoint(apply, prevent_cse=not self.config.scan)
+        apply = rematerialized(apply, self.config)
         x, routing = embedded.astype(self.config.dtype), None
         for stack in self._stacks():
             if self.config.scan:

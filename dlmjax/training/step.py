@@ -88,10 +88,13 @@ class Trainer:
     def step(self, state: TrainState, batch: Batch) -> tuple[TrainState, Terms]:
         """Takes one step, and consumes `state`. Every batch must have the first one's shape."""
         if not self._compiled:
-            step = jax.jit(self._step, out_shardings=(self._shardings, None), donate_argnums=0)
-            self._compiled.append(step.lower(state, batch).compile())
+            self._compiled.append(self.trace_step(state, batch).lower().compile())
             release_freed_memory()
         return self._compiled[0](state, batch)
+
+    def trace_step(self, state: TrainState, batch: Batch) -> jax.stages.Traced:
+        """Traces the step, for which shapes and shardings are enough."""
+        return jax.jit(self._step, out_shardings=(self._shardings, None), donate_argnums=0).trace(state, batch)
 
     def corrupt(self, batch: Batch, step: Array | int, objective_state: Any) -> View:
         key = jax.random.fold_in(self._key(_NOISE_STREAM), step)

@@ -8,6 +8,7 @@ import pytest
 import dlmjax
 from dlmjax.kernels import loss_head
 from tests.helpers import assert_trees_close
+from tests.kernels.targets import lower_for_cuda
 
 VOCAB, MASK = 37, 20
 
@@ -64,6 +65,12 @@ def test_equals_the_dense_reference_under_sharding(mesh, rows):
     with jax.set_mesh(dlmjax.make_mesh(**mesh)):
         for entry in both_entries(chunk=8):
             assert_trees_close(value_and_gradients(entry, arrays), expected, 1e-4)
+
+
+def test_lowers_for_cuda_with_a_sharded_vocabulary_and_an_accelerators_chunk():
+    program = lower_for_cuda(jax.grad(both_entries(None)[0], (0, 1)), *problem(8, 1100), fsdp=2, tensor=2)
+    assert "tensor<2048x19xf32>" in program
+    assert "reduce_scatter" in program
 
 
 def test_the_reference_gives_the_mask_no_probability():

@@ -1,13 +1,17 @@
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
 
-from dlmjax import UsageError
+from dlmjax import UsageError, make_mesh
+from dlmjax.kernels.dispatch import parcel_size
 from dlmjax.models.config import ExpertConfig
 from dlmjax.models.experts import route
 from tests.helpers import assert_trees_close, model_config, random_model, random_params
+from tests.kernels.targets import lower_for_cuda
 from tests.training.test_step import run, trainer_for
 
 EXPERTS = ExpertConfig(count=8, width=6, top_k=2, groups=4, top_groups=2, shared=1, dense_layers=1, scale=2.5)
@@ -33,10 +37,9 @@ def test_equals_running_every_expert_on_every_token():
         inner = jax.nn.silu(jnp.einsum("bld,edf->blef", x, experts.gate[...])) * jnp.einsum(
             "bld,edf->blef", x, experts.up[...]
         )
-        return jnp.einsum("blef,efd,blke,blk->bld", inner, experts.down[...], jax.nn.one_hot(chosen, 8), weights), (
-            scores,
-            chosen,
-        )
+        return jnp.einsum(
+            "blef,efd,blke,blk->bld", inner, experts.down[...], jax.nn.one_hot(chosen, 8), weights * valid[..., None]
+        ), (scores, chosen)
 
     def outcome(layer):
         def loss(experts, x):
@@ -54,6 +57,45 @@ def test_equals_running_every_expert_on_every_token():
         8 * np.bincount(c.ravel(), minlength=8) / c.size @ (s / s.sum(1, keepdims=True)).mean(0) for c, s in rows
     ]
     assert routing.imbalance == pytest.approx(sum(imbalance), rel=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("mesh", "rows"),
+    [
+        ({"data": 1, "fsdp": 2, "expert": 4}, 8),
+        pytest.param({"data": 2, "expert": 2, "tensor": 2}, 8, marks=pytest.mark.slow),
+        pytest.param({"data": 1, "expert": 8}, 3, marks=pytest.mark.slow),
+    ],
+)
+def test_sharded_experts_equal_one_devices_even_when_all_tokens_want_the_same_two(mesh, rows):
+    experts = jax.device_get(random_model(experts=EXPERTS).separate_layers()[1].experts)
+    rng = np.random.default_rng(0)
+    x, valid = rng.normal(size=(rows, 40, 16)).astype(np.float32), np.arange(40) < np.linspace(40, 0, rows)[:, None]
+
+    @jax.jit
+    @functools.partial(jax.value_and_grad, argnums=(0, 1), has_aux=True)
+    def outcome(experts, x):
+        out, routing = experts(x, valid)
+        return jnp.sin(out).sum(), (out, routing.load)
+
+    for favour in (0.0, 10.0):
+        experts.router_bias.set_value(np.float32(favour * (np.arange(8) >= 6)))
+        expected = jax.device_get(outcome(experts, x))
+        with jax.set_mesh(make_mesh(**mesh)):
+            assert_trees_close(outcome(experts, x), expected, 5e-4)
+    # The full row's 80 copies all went to the last device or two, which takes more than one round.
+    assert expected[0][1][1][:6].sum() == 0
+    assert parcel_size(80, mesh["expert"]) < 80 // (1 + (mesh["expert"] == 8))
+
+
+def test_on_gpus_tokens_move_and_experts_stay():
+    experts = jax.device_get(random_model(experts=EXPERTS).separate_layers()[1].experts)
+    gradient = jax.grad(lambda experts, x: jnp.sin(experts(x, np.ones((4, 40), bool))[0]).sum())
+    program = lower_for_cuda(gradient, experts, np.zeros((4, 40, 16), np.float32), expert=4)
+    kernels = [line for line in program.splitlines() if "grouped_matmul" in line and "custom_call" in line]
+    assert "all_to_all" in program
+    assert kernels
+    assert all("tensor<2x16x6x" in line or "tensor<2x6x16x" in line for line in kernels)
 
 
 def test_a_step_is_the_same_however_it_is_cut_and_nudges_the_bias_once():

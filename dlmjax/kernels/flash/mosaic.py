@@ -1,0 +1,105 @@
+"""Runs a pass on a TPU. The grid's last two axes walk over the other side's tiles, and the sums wait in VMEM."""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import tpu as pltpu
+from jaxtyping import Array
+
+from dlmjax.kernels.flash.passes import Pass, Side
+from dlmjax.kernels.flash.tiles import Visits
+
+_LANES, _LARGEST_TILE = 128, 512
+
+
+def padded_head_dim(head_dim: int) -> int:
+    return head_dim
+
+
+def tile_size(length: int, vector_bytes: int) -> int:
+    """Takes as few tiles as possible, and then as little padding."""
+    return _LANES * pl.cdiv(length, _LANES * pl.cdiv(length, _LARGEST_TILE))
+
+
+def run(step: Pass, scale: float, own: Side, other: Side, visits: Visits, interpret: bool) -> Side:
+    rows, own_heads, length, head_dim = own.vectors[0].shape
+    _, own_tiles, other_tiles = visits.tiles.shape
+    heads = max(own_heads, other.vectors[0].shape[1])
+    tile, other_tile, repeats = length // own_tiles, other.vectors[0].shape[2] // other_tiles, heads // own_heads
+
+    def specs(side: Side, size: int, stays: bool) -> Side:
+        def locate(array_heads: int, is_vector: bool, *point: Any) -> tuple[Any, ...]:
+            row, head, index, repeat, turn, _, tiles = point
+            index = index if stays else tiles[(row * own_tiles + index) * other_tiles + turn]
+            head = jax.lax.div(head * repeats + repeat, heads // array_heads)
+            return (row, head, index, 0) if is_vector else (row, head, 0, index)
+
+        def spec(array: Any, is_vector: bool) -> pl.BlockSpec:
+            block = (None, None, size, head_dim) if is_vector else (None, None, 1, size)
+            return pl.BlockSpec(block, functools.partial(locate, array.shape[1], is_vector))
+
+        return Side(tuple(spec(a, True) for a in side.vectors), tuple(spec(a, False) for a in side.scalars))
+
+    def kernel(counts: Any, _: Any, own: Side, other: Side, out: Side, sums: Side, columns: tuple[Any, ...]) -> None:
+        row, index, repeat, turn = (pl.program_id(axis) for axis in (0, 2, 3, 4))
+
+        @pl.when((repeat == 0) & (turn == 0))
+        def _start() -> None:
+            _write(sums, jax.tree.map(lambda ref, value: jnp.full(ref.shape, value), sums, step.start))
+            _write(columns, tuple(_as_column(ref[...]) for ref in own.scalars))
+
+        @pl.when(turn < counts[row * own_tiles + index])
+        def _visit() -> None:
+            _write(sums, step.visit(scale, *_read((sums, Side(own.vectors, columns), other))))
+
+        @pl.when((repeat == repeats - 1) & (turn == other_tiles - 1))
+        def _finish() -> None:
+            vectors, scalars = step.finish(_read(sums))
+            _write(out, Side(vectors, tuple(map(_as_row, scalars))))
+
+    results = Side(
+        (jax.ShapeDtypeStruct(own.vectors[0].shape, own.vectors[0].dtype),) * len(step.start.vectors),
+        (jax.ShapeDtypeStruct((rows, own_heads, 1, length), jnp.float32),) * step.scalar_results,
+    )
+    sums = Side(
+        (pltpu.VMEM((tile, head_dim), jnp.float32),) * len(step.start.vectors),
+        (pltpu.VMEM((tile, 1), jnp.float32),) * len(step.start.scalars),
+    )
+    # Scalars are kept as rows, as a column would be padded to 128 times its size in HBM.
+    own, other = (Side(side.vectors, tuple(array[:, :, None] for array in side.scalars)) for side in (own, other))
+    (out,) = pl.pallas_call(
+        kernel,
+        out_shape=[results],
+        grid_spec=pltpu.PrefetchScalarGridSpec(
+            num_scalar_prefetch=2,
+            grid=(rows, own_heads, own_tiles, repeats, other_tiles),
+            in_specs=[specs(own, tile, True), specs(other, other_tile, False)],
+            out_specs=[specs(results, tile, True)],
+            scratch_shapes=[sums, tuple(pltpu.VMEM((tile, 1), array.dtype) for array in own.scalars)],
+        ),
+        compiler_params=pltpu.CompilerParams(dimension_semantics=("parallel",) * 3 + ("arbitrary",) * 2),
+        interpret=interpret,
+        name=step.name,
+    )(visits.counts.ravel(), visits.tiles.ravel(), own, other)
+    return Side(out.vectors, tuple(array[:, :, 0] for array in out.scalars))
+
+
+def _read(refs: Any) -> Any:
+    return jax.tree.map(lambda ref: ref[...], refs)
+
+
+def _write(refs: Any, values: Any) -> None:
+    for ref, value in zip(jax.tree.leaves(refs), jax.tree.leaves(values), strict=True):
+        ref[...] = value.astype(ref.dtype)
+
+
+def _as_column(row: Array) -> Array:
+    """The transpose unit works on whole squares of lanes."""
+    return jnp.broadcast_to(row, (_LANES, row.shape[1])).T[:, :1]
+
+
+def _as_row(column: Array) -> Array:
+    return jnp.broadcast_to(column, (len(column), _LANES)).T[:1]

@@ -1,0 +1,87 @@
+"""The three passes of FlashAttention-2 (arXiv:2307.08691), as arithmetic on one pair of tiles.
+
+In each, a tile of one side stays put and the other side's tiles go by. The side that stays is along the rows
+of the scores, so its scalars arrive as columns [T, 1], and the other side's as rows [1, T].
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array
+
+# Finite, so that a query that has seen no key yet gives numbers and not NaN.
+_HIDDEN = -1e30
+
+
+class Side(NamedTuple):
+    """The queries' or the keys' arrays. One with fewer heads than the queries is shared by neighbouring heads."""
+
+    vectors: tuple[Any, ...]
+    """Each is [B, heads, L, E]."""
+    scalars: tuple[Any, ...]
+    """Each is [B, heads, L]. The first three are the layout's fields, as integers."""
+
+
+class Pass(NamedTuple):
+    name: str
+    start: Side
+    """The first value of each running sum: those under `vectors` are [T, E], and the others [T, 1]."""
+    visit: Callable[[float, Side, Side, Side], Side]
+    """Takes the scores' scale, the sums, the side that stays and the side that goes by."""
+    finish: Callable[[Side], Side] = lambda sums: sums
+    """Turns the sums into the results."""
+    scalar_results: int = 0
+
+
+def _attend(scale: float, sums: Side, query: Side, key: Side) -> Side:
+    (queries,), (keys, values), (mixed,), (peak, total) = query.vectors, key.vectors, *sums
+    scores = _scores(scale, queries, keys, query, key)
+    new_peak = jnp.maximum(peak, scores.max(axis=1, keepdims=True))
+    odds, fade = jnp.exp(scores - new_peak), jnp.exp(peak - new_peak)
+    return Side((fade * mixed + _mix(odds, values),), (new_peak, fade * total + odds.sum(axis=1, keepdims=True)))
+
+
+def _normalize(sums: Side) -> Side:
+    (mixed,), (peak, total) = sums
+    total = jnp.maximum(total, 1.0)  # The peak's own odds are 1, so this touches only queries that saw nothing.
+    return Side((mixed / total,), (peak + jnp.log(total),))
+
+
+def _query_gradient(scale: float, sums: Side, query: Side, key: Side) -> Side:
+    (queries, cotangents), (keys, values), (log_total, mean) = query.vectors, key.vectors, query.scalars[3:]
+    shares = jnp.exp(_scores(scale, queries, keys, query, key) - log_total)
+    score_grads = shares * (_pairs(cotangents, values) - mean)
+    return Side((sums.vectors[0] + scale * _mix(score_grads, keys),), ())
+
+
+def _key_gradients(scale: float, sums: Side, key: Side, query: Side) -> Side:
+    (queries, cotangents), (keys, values), (log_total, mean) = query.vectors, key.vectors, query.scalars[3:]
+    shares = jnp.exp(_scores(scale, keys, queries, query, key) - log_total)
+    score_grads = shares * (_pairs(values, cotangents) - mean)
+    key_grads, value_grads = sums.vectors
+    return Side((key_grads + scale * _mix(score_grads, queries), value_grads + _mix(shares, cotangents)), ())
+
+
+def _scores(scale: float, rows: Array, columns: Array, query: Side, key: Side) -> Array:
+    """The rule of a `Layout`, rearranged so that most of it is done on a tile's edges."""
+    (query_segments, query_blocks, query_noisy), (segments, blocks, noisy) = query.scalars[:3], key.scalars
+    together = 2 * query_blocks + query_noisy == 2 * blocks + noisy
+    earlier = jnp.where(noisy == 0, blocks, 2**31 - 1) < query_blocks
+    visible = (jnp.where(query_segments > 0, query_segments, -1) == segments) & (together | earlier)
+    return jnp.where(visible, scale * _pairs(rows, columns), _HIDDEN)
+
+
+def _pairs(rows: Array, columns: Array) -> Array:
+    return jax.lax.dot_general(rows, columns, (((1,), (1,)), ((), ())), preferred_element_type=jnp.float32)
+
+
+def _mix(weights: Array, vectors: Array) -> Array:
+    return jnp.dot(weights.astype(vectors.dtype), vectors, preferred_element_type=jnp.float32)
+
+
+# The peak starts far above a hidden score, whose odds are then 0 even before any key has been seen.
+FORWARD = Pass("attention_forward", Side((0.0,), (_HIDDEN / 2, 0.0)), _attend, _normalize, 1)
+QUERY_GRADIENT = Pass("attention_query_gradient", Side((0.0,), ()), _query_gradient)
+KEY_GRADIENTS = Pass("attention_key_gradients", Side((0.0, 0.0), ()), _key_gradients)

@@ -1,0 +1,61 @@
+"""Finds the pairs of tiles in which some query may see some key, from a summary of each tile."""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Int
+
+from dlmjax.types import Layout
+
+_LARGEST = 2**31 - 1
+
+
+class Place(NamedTuple):
+    """Places are ordered by segment, and then by block."""
+
+    segment: Array
+    block: Array
+
+    def not_after(self, other: "Place") -> Array:
+        return (self.segment < other.segment) | ((self.segment == other.segment) & (self.block <= other.block))
+
+
+class Visits(NamedTuple):
+    """For each of N tiles, the tiles on the other side that it must meet."""
+
+    counts: Int[Array, "B N"]
+    tiles: Int[Array, "B N M"]
+    """In order. Past the count the last one repeats, so that a pipeline fetches nothing new."""
+
+
+def live_tiles(queries: Layout, keys: Layout, query_tile: int, key_tile: int) -> Bool[Array, "B N M"]:
+    """Is False only where no query sees a key. Padding sees nothing.
+
+    It holds for any layout, and is tight where documents and blocks come in order.
+    """
+    query = Layout(*(field.reshape(len(field), -1, 1, query_tile) for field in queries))
+    key = Layout(*(field.reshape(len(field), 1, -1, key_tile) for field in keys))
+    reach = query._replace(blocks=query.blocks - query.noisy)  # The last clean block that each query sees.
+    (first_query, last_query), (first_clean, last_clean) = _span(reach, True), _span(key, ~key.noisy)
+    sees_clean = first_clean.not_after(last_query) & (first_query.segment <= last_clean.segment)
+    (first_query, last_query), (first_noisy, last_noisy) = _span(query, query.noisy), _span(key, key.noisy)
+    return sees_clean | (first_noisy.not_after(last_query) & first_query.not_after(last_noisy))
+
+
+def list_visits(live: Bool[Array, "B N M"]) -> Visits:
+    tiles = jnp.arange(live.shape[-1])
+    last = jnp.max(live * tiles, axis=-1, keepdims=True)
+    return Visits(live.sum(axis=-1), jnp.sort(jnp.where(live, tiles, last), axis=-1))
+
+
+def _span(tiles: Layout, where: Array | bool) -> tuple[Place, Place]:
+    """Returns the first and last place of each tile's chosen tokens. With none, the first comes after the last."""
+    chosen = (tiles.segments > 0) & where
+
+    def extreme(sign: int) -> Place:
+        segments, blocks = sign * tiles.segments, sign * tiles.blocks
+        segment = segments.min(axis=-1, where=chosen, initial=_LARGEST)
+        block = blocks.min(axis=-1, where=chosen & (segments == segment[..., None]), initial=_LARGEST)
+        return Place(sign * segment, sign * block)
+
+    return extreme(1), extreme(-1)

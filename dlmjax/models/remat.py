@@ -1,0 +1,28 @@
+"""Named policies for what a layer keeps until the backward pass, which recomputes the rest."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+
+from dlmjax.models.config import ModelConfig, Remat
+
+KEPT: dict[str, tuple[str, ...]] = {
+    "matmuls": ("attended", "query", "key", "value", "output", "gate", "up"),
+    "projections": ("attended", "query", "key", "value", "output"),
+    "attention": ("attended",),
+    "full": (),
+}
+"""What each policy keeps beside the layer's input, from the most memory to the least. `none` keeps everything."""
+
+
+def policy_name(remat: Remat) -> str:
+    return remat if isinstance(remat, str) else "full" if remat else "none"
+
+
+def rematerialized(layer: Callable[..., Any], config: ModelConfig) -> Callable[..., Any]:
+    name = policy_name(config.remat)
+    if name == "none":
+        return layer
+    policy = jax.checkpoint_policies.save_only_these_names(*KEPT[name])
+    return jax.checkpoint(layer, policy=policy, prevent_cse=not config.scan)
