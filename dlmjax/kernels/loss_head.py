@@ -19,7 +19,7 @@ from dlmjax.parallel.target import target_platform
 
 # A CPU wants a chunk's logits near its cache; an accelerator wants few, large matmuls.
 _CPU_CHUNK = 256
-_ACCELERATOR_CHUNK = 2048
+ACCELERATOR_CHUNK = 2048
 
 
 class _Settings(NamedTuple):
@@ -158,8 +158,9 @@ def _sweep_shard(
     size, width = targets.size, hidden.shape[-1]
     if width_axes:
         head = jax.lax.all_gather(head, width_axes, axis=1, tiled=True)
-    chunk = settings.chunk or (_CPU_CHUNK if target_platform() == "cpu" else _ACCELERATOR_CHUNK)
-    chunk = min(chunk, size)
+    # A CPU changes a few logits in place. An accelerator would copy them all for that, but fuses a choice for free.
+    in_place = target_platform() == "cpu"
+    chunk = min(size, settings.chunk or (_CPU_CHUNK if in_place else ACCELERATOR_CHUNK))
 
     own_words = head.shape[0]
     first_id = jax.lax.axis_index(vocab_axes) * own_words if vocab_axes else 0
@@ -181,7 +182,10 @@ def _sweep_shard(
             for array in (hidden.reshape(size, width), targets.ravel(), weights.ravel())
         )
         logits = jnp.einsum("cd,vd->cv", states, head, preferred_element_type=jnp.float32)
-        logits = logits.at[:, banned].set(-jnp.inf, mode="drop", wrap_negative_indices=False)
+        if in_place:
+            logits = logits.at[:, banned].set(-jnp.inf, mode="drop", wrap_negative_indices=False)
+        else:
+            logits = jnp.where(jnp.isin(jnp.arange(own_words), banned), -jnp.inf, logits)
         peak = jax.lax.pmax(logits.max(axis=1), vocab_axes)
         odds = jnp.exp(logits - peak[:, None])
         total = jax.lax.psum(odds.sum(axis=1), vocab_axes)
@@ -195,7 +199,10 @@ def _sweep_shard(
             return _Sweep(nll, None, None)
 
         # d(nll)/d(logits) is (odds - total · onehot) / total. Scaling the [C, D] side spares a pass.
-        error = odds.at[jnp.arange(length), jnp.where(held, local, 0)].add(jnp.where(held, -total, 0.0))
+        if in_place:
+            error = odds.at[jnp.arange(length), jnp.where(held, local, 0)].add(jnp.where(held, -total, 0.0))
+        else:
+            error = odds - jnp.where(jnp.arange(own_words) == local[:, None], total[:, None], 0.0)
         error, scales = error.astype(head.dtype), (scales / total)[:, None]
         state_grad = scales * jnp.einsum("cv,vd->cd", error, head, preferred_element_type=jnp.float32)
         head_grad = jnp.einsum(

@@ -1,14 +1,13 @@
 """Turns settings into the mesh, model and objective that they describe, and checks them against each other."""
 
 import dataclasses
-from typing import Any
+from typing import Any, Protocol
 
-from jax.sharding import Mesh
+from jax.sharding import AbstractMesh, Mesh
 
 from dlmjax import corruption, objectives
 from dlmjax.config.parsing import flatten
 from dlmjax.config.settings import ExpertSettings, ModelSettings, ObjectiveSettings, Settings
-from dlmjax.data.tokenizer import Tokenizer
 from dlmjax.errors import UsageError
 from dlmjax.loading import compute_dtype
 from dlmjax.models.config import ExpertConfig, LoraConfig, ModelConfig
@@ -30,19 +29,33 @@ _KEYS_READ_BY = {
 }
 
 
+class Vocabulary(Protocol):
+    """A `Tokenizer`, or a plan's stand-in for one."""
+
+    @property
+    def vocab_size(self) -> int: ...
+
+    @property
+    def mask_id(self) -> int: ...
+
+
 def build_mesh(settings: Settings) -> Mesh:
-    mesh, train = make_mesh(**settings.mesh.model_dump()), settings.train
-    shards = shard_count("rows", mesh)
+    mesh = make_mesh(**settings.mesh.model_dump())
+    check_batch(settings, mesh)
+    return mesh
+
+
+def check_batch(settings: Settings, mesh: Mesh | AbstractMesh) -> None:
+    shards, train = shard_count("rows", mesh), settings.train
     if train.batch_size % (shards * train.microbatches):
         raise UsageError(
             f"train.batch_size={train.batch_size} cannot be divided among {shards} device(s) along the mesh's "
             f"data, fsdp and expert axes and train.microbatches={train.microbatches}. "
             f"Make it a multiple of {shards * train.microbatches}."
         )
-    return mesh
 
 
-def build_model_config(settings: Settings, tokenizer: Tokenizer, source: ModelConfig | None = None) -> ModelConfig:
+def build_model_config(settings: Settings, tokenizer: Vocabulary, source: ModelConfig | None = None) -> ModelConfig:
     """Returns the model to train. With a `source` to start from, the architecture is that one's."""
     model, lora = settings.model, settings.lora
     if lora.rank and not (settings.init_from or settings.fork_from):
@@ -80,7 +93,7 @@ def build_model_config(settings: Settings, tokenizer: Tokenizer, source: ModelCo
     return config
 
 
-def described_model(settings: Settings, tokenizer: Tokenizer) -> ModelConfig:
+def described_model(settings: Settings, tokenizer: Vocabulary) -> ModelConfig:
     """Returns the architecture that the `model` keys describe."""
     model = settings.model
     if model.head_dim is None and model.width % model.heads:
@@ -112,7 +125,7 @@ def architecture(config: ModelConfig) -> dict[str, Any]:
     return {f"model.{key}": value for key, value in vars(config).items() if key not in _NOT_ARCHITECTURE}
 
 
-def check_divisible(config: ModelConfig, mesh: Mesh) -> None:
+def check_divisible(config: ModelConfig, mesh: Mesh | AbstractMesh) -> None:
     """Refuses a mesh that would silently copy the weights that it was asked to split."""
     sizes = [("tensor", "heads", config.heads), ("fsdp", "width", config.width)]
     sizes += [("tensor", "mlp_width", config.mlp_width)] * bool(config.dense_layers)

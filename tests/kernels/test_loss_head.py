@@ -67,6 +67,13 @@ def test_equals_the_dense_reference_under_sharding(mesh, rows):
             assert_trees_close(value_and_gradients(entry, arrays), expected, 1e-4)
 
 
+def test_an_accelerators_form_equals_the_dense_reference(monkeypatch):
+    monkeypatch.setattr(loss_head, "target_platform", lambda: "tpu")
+    expected = value_and_gradients(dense, problem())
+    with jax.set_mesh(dlmjax.make_mesh(data=2, fsdp=2, tensor=2)):
+        assert_trees_close(value_and_gradients(both_entries(8)[0], problem()), expected, 1e-4)
+
+
 def test_lowers_for_cuda_with_a_sharded_vocabulary_and_an_accelerators_chunk():
     program = lower_for_cuda(jax.grad(both_entries(None)[0], (0, 1)), *problem(8, 1100), fsdp=2, tensor=2)
     assert "tensor<2048x19xf32>" in program

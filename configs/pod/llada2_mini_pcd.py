@@ -1,0 +1,14 @@
+"""LLaDA2.0-mini, continued with PCD over blocks for 105B tokens on a TPU v5p-128. Set `data.train`."""
+
+from ml_collections import ConfigDict
+
+import dlmjax
+
+
+def get_config() -> ConfigDict:
+    config = dlmjax.load_config("llada2_mini")
+    config.data.seq_len = 4096
+    config.model.remat = "projections"
+    config.mesh.update(data=-1, fsdp=16, expert=4)
+    config.train.update(steps=100_000, batch_size=256, microbatches=1)
+    return config

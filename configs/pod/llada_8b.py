@@ -1,0 +1,14 @@
+"""LLaDA-8B, continued for 105B tokens on a TPU v5p-128 or on two slices of v6e-256. Set `data.train`."""
+
+from ml_collections import ConfigDict
+
+import dlmjax
+
+
+def get_config() -> ConfigDict:
+    config = dlmjax.load_config("llada_8b")
+    config.data.seq_len = 4096
+    config.model.remat = "projections"
+    config.mesh.update(data=-1, fsdp=32)
+    config.train.update(steps=50_000, batch_size=512, microbatches=1)
+    return config

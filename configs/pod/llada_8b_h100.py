@@ -1,0 +1,13 @@
+"""LLaDA-8B, continued for 105B tokens on 4 nodes of 8 H100s. Set `data.train`."""
+
+from ml_collections import ConfigDict
+
+import dlmjax
+
+
+def get_config() -> ConfigDict:
+    config = dlmjax.load_config("pod/llada_8b")
+    # Weights are gathered within a node, and only gradients cross between nodes.
+    config.mesh.update(data=-1, fsdp=8)
+    config.train.microbatches = 4
+    return config

@@ -1,0 +1,49 @@
+"""Check a run against a TPU or GPU cluster, without the cluster: memory, kernels, traffic and time."""
+
+import argparse
+
+from dlmjax.cli.common import add_json_argument, print_json
+from dlmjax.errors import UsageError
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--config", required=True, metavar="NAME_OR_FILE", help="a preset such as pod/llada_8b, or a file"
+    )
+    parser.add_argument(
+        "--topology", required=True, help="such as v5e-64 or v5p-128; 2xv6e-256 for two slices; 4xh100-8 for four nodes"
+    )
+    parser.add_argument(
+        "--utilization", type=float, default=0.4, help="the share of the chips' peak to assume (default: 0.4)"
+    )
+    parser.add_argument("--estimate", action="store_true", help="go by shapes alone, as is always done for GPUs")
+    add_json_argument(parser)
+    parser.epilog = "Change any config key with --config.KEY=VALUE, as in --config.train.microbatches=2."
+
+
+def run(args: argparse.Namespace) -> None:
+    if not 0 < args.utilization <= 1:
+        raise UsageError(f"--utilization is a share of the peak, above 0 and at most 1; got {args.utilization}.")
+
+    import jax
+
+    # A plan opens no accelerator. Looking for a TPU would ask the cloud's metadata server.
+    jax.config.update("jax_platforms", "cpu")
+
+    from dlmjax.config.files import load_config
+    from dlmjax.config.parsing import override, parse_settings
+    from dlmjax.display.console import Terminal
+    from dlmjax.planning.plan import make_plan
+    from dlmjax.planning.text import describe
+    from dlmjax.planning.topology import parse_topology
+
+    topology, config = parse_topology(args.topology), load_config(args.config)
+    for key, text in args.overrides:
+        override(config, key, text)
+    plan = make_plan(
+        parse_settings(config), topology, utilization=args.utilization, estimate=args.estimate, report=Terminal().say
+    )
+    if args.json:
+        print_json(plan.to_json())
+    else:
+        print(describe(plan))

@@ -1,0 +1,109 @@
+"""Reads a compiled program's text for its arrays, its kernels and what it sends."""
+
+import collections
+import math
+import re
+from collections.abc import Iterator
+from typing import NamedTuple
+
+_ARRAY = re.compile(r"\b(pred|[a-z]+?(\d+)\w*)\[([\d,]*)\]")
+_INSTRUCTION = re.compile(r"\s+(?:ROOT )?%?([\w.-]+) = (.*?) ([a-z][\w-]*)\((.*)")
+_COMPUTATION = re.compile(r"(ENTRY )?%?([\w.-]+) \(.*\{$")
+
+
+class Instruction(NamedTuple):
+    name: str
+    result: str
+    operation: str
+    rest: str
+    """The operands and attributes."""
+
+    def attribute(self, pattern: str) -> str | None:
+        found = re.search(pattern, self.rest)
+        return found[1] if found else None
+
+
+class Program:
+    def __init__(self, text: str, devices: int) -> None:
+        self._devices, self._computations = devices, dict[str, list[Instruction]]()
+        for line in text.splitlines():
+            if header := _COMPUTATION.match(line):
+                body = self._computations[header[2]] = []
+                if header[1]:
+                    self._entry = header[2]
+            elif instruction := _INSTRUCTION.match(line):
+                body.append(Instruction(*instruction.groups()))
+
+    def shapes(self) -> set[tuple[int, ...]]:
+        """Every shape that an instruction gives on one device, even inside a fusion, where it takes no memory."""
+        results = (instruction.result for body in self._computations.values() for instruction in body)
+        return {_sizes(array[3]) for result in results for array in _ARRAY.finditer(result)}
+
+    def kernels(self) -> list[str]:
+        """The Pallas kernels that the program calls."""
+        calls = (call for call, _ in self._walk(self._entry, 1) if 'custom_call_target="tpu_custom_call"' in call.rest)
+        return sorted({re.sub(r"\.\d+$", "", call.name) for call in calls})
+
+    def traffic(self) -> dict[str, int]:
+        """The bytes that a device sends in a step, by collective, if each runs as a ring."""
+        sent, chains = collections.Counter[str](), set[tuple[str | None, ...]]()
+        for instruction, trips in self._walk(self._entry, 1):
+            kind, size = instruction.operation.removesuffix("-start"), _bytes(instruction.result)
+            if kind not in ("all-gather", "all-reduce", "reduce-scatter", "all-to-all", "collective-permute", "send"):
+                continue
+            # A collective that overlaps with arithmetic is written out again in each fusion that it overlaps.
+            chain = instruction.attribute(r'chain_id="(\d+)"'), instruction.attribute(r"channel_id=(\d+)")
+            if chain[0] is not None and chain in chains:
+                continue
+            chains.add(chain)
+            if kind != instruction.operation and kind != "all-reduce":  # Its result also lists its operands.
+                size = max(_bytes(array[0]) for array in _ARRAY.finditer(instruction.result))
+            group = self._group_size(instruction)
+            others = 1 - 1 / group
+            share = {"all-gather": others, "all-to-all": others, "all-reduce": 2 * others, "reduce-scatter": group - 1}
+            sent["between slices" if kind == "send" else kind] += round(trips * size * share.get(kind, 1))
+        return dict(sent)
+
+    def _walk(self, computation: str, trips: int) -> Iterator[tuple[Instruction, int]]:
+        """Yields each instruction with the number of times that it runs."""
+        for instruction in self._computations[computation]:
+            if instruction.operation.endswith(("-done", "-update")):
+                continue
+            called = instruction.attribute(r"\b(?:calls|body|to_apply)=%?([\w.-]+)")
+            if called and called.startswith("all-reduce-scatter"):  # The TPU's spelling of a reduce-scatter.
+                (inner,) = (own for own in self._computations[called] if own.operation == "all-reduce")
+                yield inner._replace(operation="reduce-scatter", result=instruction.result), trips
+                continue
+            yield instruction, trips
+            branches = instruction.attribute(r"branch_computations=\{(.*?)\}")
+            for name in [called] if called else re.findall(r"[\w.-]+", branches or ""):
+                yield from self._walk(name, trips * self._trips(instruction))
+
+    def _trips(self, instruction: Instruction) -> int:
+        """A scan counts up to a constant. A loop whose length depends on the data is counted once."""
+        if instruction.operation != "while":
+            return 1
+        if known := instruction.attribute(r'"known_trip_count":\{"n":"(\d+)"'):
+            return int(known)
+        condition = self._computations[instruction.attribute(r"condition=%?([\w.-]+)") or ""]
+        limits = [own.attribute(r"^(\d+)\)") for own in condition if own.operation == "constant"]
+        return int(limits[0]) if len(limits) == 1 and limits[0] else 1
+
+    def _group_size(self, instruction: Instruction) -> int:
+        if listed := instruction.attribute(r"replica_groups=\{\{([\d,]+)\}"):
+            return listed.count(",") + 1
+        if size := instruction.attribute(r"replica_groups=\[\d+,(\d+)\]<="):
+            return int(size)
+        if mesh := re.search(r"replica_groups=mesh\[(.*?)\].*?\{(.*?)\}", instruction.rest):
+            sizes = dict(re.findall(r"'(\w+)'=(\d+)", mesh[1]))
+            axes = re.findall(r"'(\w+)'(?::\(\d+\)(\d+))?", mesh[2])
+            return math.prod(int(part or sizes[axis]) for axis, part in axes)
+        return self._devices
+
+
+def _sizes(text: str) -> tuple[int, ...]:
+    return tuple(int(size) for size in text.split(",") if size)
+
+
+def _bytes(result: str) -> int:
+    return sum(math.prod(_sizes(array[3])) * int(array[2] or 8) // 8 for array in _ARRAY.finditer(result))

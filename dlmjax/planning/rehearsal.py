@@ -1,0 +1,102 @@
+"""Builds a config's real trainer on stand-ins for its data, tokenizer and weights. Nothing is downloaded."""
+
+import dataclasses
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import AbstractMesh, Mesh, NamedSharding
+
+from dlmjax.config.settings import Settings
+from dlmjax.data.rows import Row
+from dlmjax.data.splits import PrefixSampler
+from dlmjax.data.tokenizer_specs import is_trained, make_tokenizer
+from dlmjax.errors import UsageError
+from dlmjax.models.config import ModelConfig
+from dlmjax.parallel.sharding import partition
+from dlmjax.paths import as_path, is_local
+from dlmjax.stored_model import find_model
+from dlmjax.training import build
+from dlmjax.training.step import Trainer
+from dlmjax.types import Batch, Context
+
+_SAMPLE_ROWS = 512
+
+
+class Vocabulary(NamedTuple):
+    """All that a model's shape takes from a tokenizer."""
+
+    vocab_size: int
+    mask_id: int
+
+
+@dataclasses.dataclass(frozen=True)
+class Rehearsal:
+    settings: Settings
+    trainer: Trainer
+
+    @property
+    def batch(self) -> Batch:
+        """The global batch's shapes and shardings."""
+        shape, mesh = (self.settings.train.batch_size, self.settings.data.seq_len), self.trainer.mesh
+        sharding = NamedSharding(mesh, partition(shape, ["rows"], mesh))
+        return jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(shape, leaf.dtype, sharding=sharding), self._sample(1))
+
+    @property
+    def length(self) -> int:
+        """The positions in a row as the model sees it."""
+        return jax.eval_shape(self._corrupt, self._sample(1)).inputs.shape[1]
+
+    def scored_per_row(self) -> float:
+        """Corrupts a sample of full rows, one document to each, and counts the positions with a weight."""
+        weights = jax.jit(lambda batch: self._corrupt(batch).weights)(self._sample(_SAMPLE_ROWS))
+        return float(jnp.count_nonzero(weights)) / _SAMPLE_ROWS
+
+    def trace(self) -> jax.stages.Traced:
+        with jax.sharding.use_abstract_mesh(self.trainer.mesh.abstract_mesh):
+            return self.trainer.trace_step(self.trainer.abstract_state, self.batch)
+
+    def _corrupt(self, batch: Batch) -> Any:
+        return self.trainer.corrupt(batch, self.settings.train.steps - 1, self.trainer.objective.init())
+
+    def _sample(self, rows: int) -> Batch:
+        rng, prefixes = np.random.default_rng(0), PrefixSampler(**self.settings.data.prefix.model_dump())
+        tokens = rng.integers(0, self.trainer.context.eos_id, (rows, self.settings.data.seq_len), np.int32)
+        never = np.zeros(tokens.shape[1], bool)
+        split = (prefixes.split(Row(own, np.ones_like(own), never, never), rng) for own in tokens)
+        return jax.tree.map(lambda *leaves: np.stack(leaves), *split)
+
+
+def rehearse(settings: Settings, mesh: Mesh | AbstractMesh) -> Rehearsal:
+    if settings.model.dtype == "auto":  # On this machine it might mean float32.
+        settings = settings.model_copy(update={"model": settings.model.model_copy(update={"dtype": "bfloat16"})})
+    source, vocabulary = _stand_ins(settings)
+    model = build.build_model_config(settings, vocabulary, source)
+    build.check_batch(settings, mesh)
+    build.check_divisible(model, mesh)
+    # Which ids are special changes no shape.
+    context = Context(vocabulary.mask_id, max(1, vocabulary.vocab_size - 2), vocabulary.vocab_size)
+    objective = build.build_objective(settings.objective)
+    return Rehearsal(settings, build.build_trainer(settings, model, objective, context, mesh))  # type: ignore[arg-type]
+
+
+def _stand_ins(settings: Settings) -> tuple[ModelConfig | None, Vocabulary]:
+    """A model on this machine gives its own shapes. For any other, the `model` keys stand in."""
+    origin, spec, size = settings.init_from or settings.fork_from, settings.data.tokenizer, settings.model.vocab_size
+    if origin and _is_here(origin):
+        stored = find_model(origin, settings.from_step)
+        return stored.config, Vocabulary(stored.tokenizer.vocab_size, stored.tokenizer.mask_id)
+    if size is None and not origin:
+        if spec and is_trained(spec) and spec.removeprefix("bpe:").isdecimal():
+            size = int(spec.removeprefix("bpe:"))
+        elif spec is None or spec == "bytes" or is_trained(spec) or _is_here(spec):
+            size = make_tokenizer(spec or "bytes").vocab_size
+    if size is None:
+        keys = "the model keys, with model.vocab_size, to its shapes" if origin else "model.vocab_size to its size"
+        raise UsageError(f"A plan downloads nothing, and {origin or spec} is not on this machine. Set {keys}.")
+    return None, Vocabulary(size, size - 1)
+
+
+def _is_here(location: str) -> bool:
+    return "://" not in location and is_local(path := as_path(location)) and path.exists()
