@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from dlmjax.language_model import LanguageModel
     from dlmjax.loading import load
     from dlmjax.objectives.base import Objective
+    from dlmjax.parallel.hosts import join_hosts
     from dlmjax.parallel.mesh import make_mesh
     from dlmjax.patterns import Pattern, document_positions
     from dlmjax.training.driver import train
@@ -31,6 +32,7 @@ __all__ = [
     "corruption",
     "document_positions",
     "export",
+    "join_hosts",
     "load",
     "load_config",
     "make_mesh",
@@ -52,6 +54,7 @@ _HOMES = {
     "View": "types",
     "document_positions": "patterns",
     "export": "exporting",
+    "join_hosts": "parallel.hosts",
     "load": "loading",
     "load_config": "config.files",
     "make_mesh": "parallel.mesh",

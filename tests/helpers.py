@@ -73,7 +73,8 @@ def write_jsonl(path, records):
 
 def read_metrics(workdir):
     lines = [json.loads(line) for line in (workdir / "metrics.jsonl").read_text().splitlines()]
-    return [{key: value for key, value in line.items() if key != "tokens_per_second"} for line in lines]
+    timings = ("tokens_per_second", "utilization", "input_wait_seconds", "checkpoint_stall_seconds")
+    return [{key: value for key, value in line.items() if key not in timings} for line in lines]
 
 
 def losses(workdir):

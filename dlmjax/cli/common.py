@@ -31,10 +31,12 @@ def add_model_arguments(parser: argparse.ArgumentParser, sharding: bool = True) 
 
 def load_model(args: argparse.Namespace) -> tuple["StoredModel", "LanguageModel"]:
     from dlmjax.loading import load_stored
+    from dlmjax.parallel.compile_cache import use_compile_cache
     from dlmjax.parallel.mesh import make_mesh
-    from dlmjax.stored_model import find_model
+    from dlmjax.training.sharing import shared_model
 
-    stored = find_model(args.model, args.step, args.weights)
+    use_compile_cache()
+    stored = shared_model(args.model, args.step, args.weights)
     return stored, load_stored(stored, args.dtype, make_mesh(fsdp=args.fsdp, tensor=args.tensor))
 
 

@@ -55,6 +55,7 @@ def run(args: argparse.Namespace) -> None:
     from dlmjax.data.rows import JoinedRows
     from dlmjax.display.console import Terminal
     from dlmjax.evaluation.likelihood import continuation_bound
+    from dlmjax.parallel import hosts
     from dlmjax.paths import as_path
     from dlmjax.training.corpora import fingerprint_of, open_validation, reopen_selection, rows_of
     from dlmjax.workdir.record import read_record
@@ -78,6 +79,7 @@ def run(args: argparse.Namespace) -> None:
             selections = open_validation(data, model.tokenizer, as_path(scratch), terminal.say)
         else:
             selections = [reopen_selection(kept, stored.folder) for kept in read_record(stored.folder).validation]
+        hosts.require_same({"the data": fingerprint_of(selections)})
         rows = JoinedRows(rows_of(selections, data, model.tokenizer, "validation", terminal.say))
         bound = continuation_bound(
             model,

@@ -1,8 +1,11 @@
 """Write a model as safetensors, config and tokenizer, in its family's Hugging Face layout."""
 
 import argparse
+import os
 
 from dlmjax.cli.common import add_model_arguments
+from dlmjax.errors import UsageError
+from dlmjax.parallel.cluster import find_cluster
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -11,6 +14,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
+    if find_cluster(os.environ):
+        raise UsageError(
+            "export writes one local folder, and this process is one of many hosts. Run it on one machine, with "
+            "DLMJAX_CLUSTER=none JAX_PLATFORMS=cpu: it reads a checkpoint from any mesh."
+        )
     from dlmjax.exporting import export
 
     export(args.model, args.out, step=args.step, weights=args.weights, dtype=args.dtype)

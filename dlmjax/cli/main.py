@@ -1,15 +1,19 @@
 """Parses the command line, and turns errors into exit statuses."""
 
 import argparse
+import contextlib
 import os
 import sys
 from collections.abc import Sequence
 
 import dlmjax
 from dlmjax.cli import bench, evaluate, export, prepare, sample, train
+from dlmjax.cli.hosts import add_host_arguments, on_every_host
 from dlmjax.errors import TrainingDiverged, UsageError
 
 _COMMANDS = {"train": train, "prepare": prepare, "sample": sample, "eval": evaluate, "export": export, "bench": bench}
+_ON_MANY_HOSTS = ("train", "sample", "eval")
+_WITH_CONFIG = ("train", "plan")
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -17,13 +21,15 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser.add_argument("--version", action="version", version=f"dlmjax {dlmjax.__version__}")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
     for name, module in _COMMANDS.items():
-        module.add_arguments(
-            commands.add_parser(name, help=module.__doc__, description=module.__doc__, allow_abbrev=False)
-        )
+        command = commands.add_parser(name, help=module.__doc__, description=module.__doc__, allow_abbrev=False)
+        module.add_arguments(command)
+        if name in _ON_MANY_HOSTS:
+            add_host_arguments(command)
     try:
         words, overrides = _separate_overrides(sys.argv[1:] if argv is None else argv)
         args = parser.parse_args(words, argparse.Namespace(overrides=overrides))
-        _COMMANDS[args.command].run(args)
+        with on_every_host(args) if args.command in _ON_MANY_HOSTS else contextlib.nullcontext():
+            _COMMANDS[args.command].run(args)
         sys.stdout.flush()
     except UsageError as error:
         return _fail(error, 2)
@@ -39,10 +45,10 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _separate_overrides(argv: Sequence[str]) -> tuple[list[str], list[tuple[str, str]]]:
-    """Takes `--config.a.b=VALUE` and `--config.a.b VALUE` out of a `train` command line."""
+    """Takes `--config.a.b=VALUE` and `--config.a.b VALUE` out of a command line that has a config."""
     words, overrides, rest = [], [], iter(argv)
     for word in rest:
-        if argv[0] != "train" or not word.startswith("--config."):
+        if argv[0] not in _WITH_CONFIG or not word.startswith("--config."):
             words.append(word)
             continue
         key, equals, value = word.removeprefix("--config.").partition("=")

@@ -65,10 +65,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     from dlmjax.data.prompts import read_prompts
     from dlmjax.display.console import Terminal, printable
+    from dlmjax.parallel import hosts
 
     if "trace" in args and not args.json:
         raise UsageError("--trace is written as JSON. Add --json.")
-    pairs = read_prompts(args.prompt, args.suffix, args.prompts)
+    pairs = hosts.from_leader(lambda: read_prompts(args.prompt, args.suffix, args.prompts))
     prompts = [prompt for prompt, _ in pairs for _ in range(args.samples)]
     suffixes = [suffix for _, suffix in pairs for _ in range(args.samples)]
     stored, model = load_model(args)
@@ -77,7 +78,9 @@ def run(args: argparse.Namespace) -> None:
     from dlmjax.sampling import Decoding
 
     decoding = {field.name: getattr(args, field.name) for field in dataclasses.fields(Decoding) if field.name in args}
-    watcher = Watcher(model.tokenizer, prompts, suffixes, Terminal().console) if args.watch else None
+    console = Terminal().console
+    console.quiet = False  # Steps are reported to whichever host has the mesh's first device.
+    watcher = Watcher(model.tokenizer, prompts, suffixes, console) if args.watch else None
     with contextlib.ExitStack() as stack:
         # Python would hold Ctrl-C back until the compiled loop returns.
         stack.callback(signal.signal, signal.SIGINT, signal.signal(signal.SIGINT, signal.SIG_DFL))

@@ -4,6 +4,7 @@ import os
 from typing import Annotated, Any, Literal
 
 from pydantic import (
+    AfterValidator,
     BaseModel,
     BeforeValidator,
     ConfigDict,
@@ -25,6 +26,12 @@ def _as_tuple(value: Any) -> Any:
     if value is None or value == "":
         return ()
     return (value,) if isinstance(value, str | os.PathLike) else value
+
+
+def _in_order(pair: tuple[int, int]) -> tuple[int, int]:
+    if pair[0] > pair[1]:
+        raise ValueError("the first step cannot come after the last")
+    return pair
 
 
 Location = Annotated[str, BeforeValidator(_as_text)]
@@ -191,9 +198,18 @@ class MeshSettings(Group):
     expert: int = 1
 
 
+class WandbSettings(Group):
+    project: str | None = None
+    entity: str | None = None
+    name: str | None = None
+
+
 class LogSettings(Group):
     every: NonNegativeInt = 10
     tensorboard: bool = True
+    peak_tflops: PositiveFloat | None = None
+    profile_steps: Annotated[tuple[PositiveInt, PositiveInt], AfterValidator(_in_order)] | None = None
+    wandb: WandbSettings = WandbSettings()
 
 
 class EvalSettings(Group):
@@ -207,7 +223,9 @@ class EvalSettings(Group):
 
 class CheckpointSettings(Group):
     every: NonNegativeInt = 500
+    minutes: NonNegativeFloat = 0.0
     keep: NonNegativeInt = 3
+    keep_every: NonNegativeInt = 0
 
 
 class Settings(Group):

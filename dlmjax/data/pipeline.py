@@ -33,10 +33,23 @@ def row_stream(
 
 @contextlib.contextmanager
 def batches(
-    stream: grain.MapDataset[Batch], batch_size: int, first_row: int, count: int, threads: int
+    stream: grain.MapDataset[Batch],
+    batch_size: int,
+    first_row: int,
+    count: int,
+    threads: int,
+    own: np.ndarray | None = None,
 ) -> Iterator[Iterator[Batch]]:
-    """Yields an iterator over `count` batches, which `threads` threads read ahead of their use."""
+    """Yields an iterator over `count` batches, which `threads` threads read ahead of their use.
+
+    With `own`, a batch holds only those of its rows, and the rest are never read.
+    """
     rows = stream[first_row : first_row + count * batch_size]
+    if own is not None and len(own) < batch_size:
+        whole, stride, batch_size = rows, batch_size, len(own)
+        rows = grain.MapDataset.range(count * len(own)).map(
+            lambda index: whole[index // len(own) * stride + int(own[index % len(own)])]
+        )
     options = grain.ReadOptions(num_threads=threads, prefetch_buffer_size=2 * threads)
     iterator = iter(rows.batch(batch_size).to_iter_dataset(options))
     try:

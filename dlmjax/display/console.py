@@ -3,6 +3,7 @@
 import contextlib
 import datetime
 import re
+import sys
 import time
 from collections.abc import Callable, Iterator
 
@@ -27,7 +28,12 @@ def clock(seconds: float) -> str:
 
 
 class Terminal:
+    """Of many hosts, only the first prints."""
+
     def __init__(self, quiet: bool = False) -> None:
+        # Importing the module would bring JAX into commands that need none. Unless it is loaded, there is one host.
+        hosts = sys.modules.get("dlmjax.parallel.hosts")
+        quiet = quiet or (hosts is not None and not hosts.is_leader())
         self.console = Console(stderr=True, quiet=quiet, markup=False, highlight=False, emoji=False)
 
     def say(self, line: str) -> None:

@@ -25,7 +25,8 @@ from dlmjax.errors import UsageError
 from dlmjax.language_model import LanguageModel
 from dlmjax.models.config import ModelConfig
 from dlmjax.models.params import Params, bind
-from dlmjax.parallel.sharding import put_rows, shard_count
+from dlmjax.parallel.sharding import shard_count
+from dlmjax.parallel.transfer import fetch, put_whole_rows
 from dlmjax.patterns import Pattern, document_positions, previous_outputs, two_streams
 
 _T_BINS = 5
@@ -106,9 +107,9 @@ def continuation_bound(
     while group := list(itertools.islice(asked, batch_size)):
         blank = Questions(*map(np.zeros_like, group[0][0]))
         questions = [question for question, _ in group] + [blank] * (batch_size - len(group))
-        stacked = put_rows(Questions(*map(np.stack, zip(*questions, strict=True))), model.mesh)
+        stacked = put_whole_rows(Questions(*map(np.stack, zip(*questions, strict=True))), model.mesh)
         with jax.set_mesh(model.mesh):
-            nll = np.asarray(_token_nll(model.params, stacked, model.config, model.pattern), np.float64)
+            nll = fetch(_token_nll(model.params, stacked, model.config, model.pattern)).astype(np.float64)
         for (question, key), answers in zip(group, nll, strict=False):
             tally.add(question, key, answers)
         progress(len(tally.losses), count * draws)

@@ -8,7 +8,8 @@ import numpy as np
 from jax.sharding import Mesh
 
 from dlmjax.errors import UsageError
-from dlmjax.parallel.sharding import put_rows, shard_count
+from dlmjax.parallel.sharding import shard_count
+from dlmjax.parallel.transfer import fetch, put_whole_rows
 from dlmjax.sampling import loop
 from dlmjax.sampling.canvas import Geometry, Request, fit_geometry, paint
 from dlmjax.sampling.jobs import Job
@@ -74,7 +75,7 @@ def _decode_batch(
     observer: loop.Observer | None,
 ) -> None:
     host_canvas = paint(requests, rows, geometry, program)
-    canvas, free = put_rows(host_canvas, mesh), np.asarray(host_canvas.free)
+    canvas, free = put_whole_rows(host_canvas, mesh), np.asarray(host_canvas.free)
     state = loop.begin(model, canvas, geometry=geometry, program=program)
     stopped = np.zeros(rows, bool)
     stride = -(-_TOKENS_BETWEEN_STOP_CHECKS // geometry.block_size) if should_stop else geometry.blocks
@@ -83,17 +84,17 @@ def _decode_batch(
         state = loop.advance(
             model, canvas, state, np.uint32(seed), until, geometry=geometry, program=program, observer=observer
         )
-        tokens, done = np.array(state.tokens), np.array(state.done)
+        tokens, done = map(np.array, fetch((state.tokens, state.done)))
         if should_stop:
             decoded = free & (np.arange(geometry.length) < geometry.region_start + until * geometry.block_size)
             for row, request in enumerate(requests):
                 stopped[row] = should_stop(request.index, jobs[request.index].so_far(tokens[row, decoded[row]]))
-            state = state._replace(done=jax.device_put(done | stopped, state.done.sharding))
+            state = state._replace(done=put_whole_rows(done | stopped, mesh))
         if (done | stopped).all():
             break
 
     jax.effects_barrier()
-    history, steps, cache_passes = jax.device_get((state.history, state.steps, state.cache_passes))
+    history, steps, cache_passes = fetch((state.history, state.steps, state.cache_passes))
     for row, request in enumerate(requests):
         own = operator.itemgetter((row, free[row]))
         jobs[request.index].record(

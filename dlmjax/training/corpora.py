@@ -16,6 +16,7 @@ from dlmjax.data.tokenizer import Tokenizer
 from dlmjax.data.tokenizer_specs import is_trained, make_tokenizer
 from dlmjax.errors import UsageError
 from dlmjax.paths import as_path
+from dlmjax.training.sharing import shared_stores
 from dlmjax.workdir.record import StoredSelection
 
 Options = TypeVar("Options", ReadOptions, RowOptions)
@@ -72,12 +73,12 @@ def open_corpora(
     cache: UPath,
     report: Report,
 ) -> Corpora:
+    """Only host 0 reads the sources. The others open the tokens that it has prepared."""
     # Validation files are small, so a fault in one shows before the long work on the others.
-    held_out = [Selection(open_store(source, tokenizer, cache, report)) for source in valid]
-    selections = []
-    for source in train:
-        store = open_store(source, tokenizer, cache, report)
-        kept, held = (Selection(store), None) if valid else hold_out(store, data.holdout)
+    stores = shared_stores(lambda: [open_store(source, tokenizer, cache, report) for source in (*valid, *train)])
+    held_out, selections = [Selection(store) for store in stores[: len(data.valid)]], []
+    for store in stores[len(data.valid) :]:
+        kept, held = (Selection(store), None) if data.valid else hold_out(store, data.holdout)
         selections.append(kept)
         held_out += [held] if held else []
     train_rows = rows_of(selections, data, tokenizer, "training", report)

@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import signal
-import threading
+import time
 from collections.abc import Iterator, Mapping
 from typing import Any, TypeAlias
 
@@ -12,6 +12,7 @@ from ml_collections import ConfigDict
 
 from dlmjax.config.files import load_config
 from dlmjax.config.parsing import parse_settings
+from dlmjax.config.settings import Settings
 from dlmjax.data.pipeline import batches
 from dlmjax.display.console import Terminal
 from dlmjax.evaluation.unigram import unigram_entropy
@@ -19,16 +20,22 @@ from dlmjax.language_model import LanguageModel
 from dlmjax.models.lora import without_adapters
 from dlmjax.models.params import count_params
 from dlmjax.objectives import Objective
-from dlmjax.parallel.sharding import put_rows
+from dlmjax.parallel import hosts
+from dlmjax.parallel.compile_cache import use_compile_cache
+from dlmjax.parallel.transfer import own_rows, put_own_rows
 from dlmjax.paths import PathLike, as_path
+from dlmjax.training.agreement import Agreement, deferred_signals
 from dlmjax.training.build import ignored_objective_keys
 from dlmjax.training.monitor import Monitor, is_due
+from dlmjax.training.profiling import Profiler
 from dlmjax.training.setup import Run, set_up
 from dlmjax.training.step import TrainState
+from dlmjax.training.utilization import find_utilization
 from dlmjax.training.validation import Validation, Validator
 from dlmjax.workdir.checkpoints import CheckpointWriter
-from dlmjax.workdir.metrics import MetricsWriter
+from dlmjax.workdir.metrics import MetricsSink, MetricsWriter
 from dlmjax.workdir.record import write_record
+from dlmjax.workdir.wandb_run import WandbRun
 
 Config: TypeAlias = ConfigDict | Mapping[str, Any] | PathLike
 
@@ -45,7 +52,8 @@ def train(
 ) -> LanguageModel:
     """Trains a model, or resumes its training, and returns it.
 
-    Ctrl-C and SIGTERM finish the step and save it before they take effect.
+    Ctrl-C and SIGTERM finish the step and save it before they take effect. On many hosts, call it on each:
+    they find each other through the environment, or through an earlier `dlmjax.join_hosts`.
 
     Args:
       config: from `dlmjax.load_config`, a nested dict of the keys to change, or a preset's or file's name.
@@ -53,7 +61,9 @@ def train(
       objective: your own, in place of the one that the config names.
       quiet: print nothing.
     """
-    return run_training(config, workdir, objective, Terminal(quiet)).model
+    hosts.join_hosts()
+    with hosts.together():
+        return run_training(config, workdir, objective, Terminal(quiet)).model
 
 
 def run_training(config: Config, workdir: PathLike, objective: Objective | None, terminal: Terminal) -> Outcome:
@@ -61,8 +71,9 @@ def run_training(config: Config, workdir: PathLike, objective: Objective | None,
     if (custom := settings.objective.custom if objective is None else objective) is not None:
         own = settings.objective.model_copy(update={"name": "custom", "custom": custom})
         settings = settings.model_copy(update={"objective": own})
+    use_compile_cache()
     run = set_up(settings, as_path(workdir), terminal.say)
-    baseline = unigram_entropy(run.corpora.selections, run.tokenizer.vocab_size)
+    baseline = hosts.from_leader(lambda: unigram_entropy(run.corpora.selections, run.tokenizer.vocab_size))
     _introduce(run, terminal)
 
     with jax.set_mesh(run.trainer.mesh):
@@ -70,7 +81,10 @@ def run_training(config: Config, workdir: PathLike, objective: Objective | None,
         if run.first_step == settings.train.steps:
             terminal.say("The run is already finished. Raise train.steps to extend it.")
             return Outcome(run.model(state.params), None)
-        write_record(run.workdir, run.record, run.tokenizer, is_new=not run.origin or run.origin.kind == "fork")
+        if hosts.is_leader():
+            write_record(run.workdir, run.record, run.tokenizer, is_new=not run.is_resumed)
+        hosts.meet()
+        use_compile_cache(shared=run.workdir / "compiled")
         state, validation = _take_steps(run, state, terminal)
     if validation is not None:
         terminal.say(f"Finished with a {validation.summary()}; the corpus's unigram entropy is {baseline:.3f}.")
@@ -78,50 +92,82 @@ def run_training(config: Config, workdir: PathLike, objective: Objective | None,
 
 
 def _take_steps(run: Run, state: TrainState, terminal: Terminal) -> tuple[TrainState, Validation | None]:
-    settings, first, last = run.settings, run.first_step, run.settings.train.steps
-    validate, validation = Validator(run), None
+    settings, mesh, first, last = run.settings, run.trainer.mesh, run.first_step, run.settings.train.steps
+    validate, validation, size = Validator(run), None, settings.train.batch_size
+    rows = own_rows(size, mesh)
     with (
-        _deferred_signals() as signals,
-        CheckpointWriter(run.workdir, settings.checkpoint.keep) as checkpoints,
-        MetricsWriter(run.workdir, first, settings.log.tensorboard) as writer,
-        batches(
-            run.stream, settings.train.batch_size, run.record.row_at(first), last - first, settings.data.threads
-        ) as data,
+        deferred_signals() as signals,
+        _open_metrics(run) as writer,
+        CheckpointWriter(run.workdir, settings.checkpoint.keep, settings.checkpoint.keep_every) as checkpoints,
+        batches(run.stream, size, run.record.row_at(first), last - first, settings.data.threads, rows) as data,
+        Profiler(settings.log.profile_steps, writer.board_folder) as profiler,
         terminal.progress() as show,
     ):
-        monitor = Monitor(settings, writer, show, terminal.say)
+        monitor = Monitor(settings, writer, find_utilization(run), show, terminal.say)
+        agreement = Agreement(mesh, signals)
         for step in range(first + 1, last + 1):
-            batch = next(data, None)
-            if batch is None:
-                raise RuntimeError(f"The data pipeline ended before step {step}.")
-            state, metrics = run.trainer.step(state, put_rows(batch, run.trainer.mesh))
-            monitor.submit(step, metrics)
+            with profiler.step(step, monitor.paused):
+                asked_at = time.perf_counter()
+                if (batch := next(data, None)) is None:
+                    raise RuntimeError(f"The data pipeline ended before step {step}.")
+                decide = agreement.propose(input_wait=time.perf_counter() - asked_at)
+                state, metrics = run.trainer.step(state, put_own_rows(batch, rows, size, mesh))
+                monitor.submit(step, metrics)
+                verdict = decide()
+                monitor.add_input_wait(verdict.input_wait)
 
-            stopping = step == last or bool(signals)
+            stopping = step == last or bool(verdict.signal)
             evaluating = is_due(step, settings.eval.every, last)
-            saving = stopping or is_due(step, settings.checkpoint.every, last)
+            saving = stopping or _is_save_due(settings, step, verdict.minutes_unsaved)
             if evaluating or saving or step == first + 1:
-                monitor.catch_up()
-                try:
-                    # Records come first, so that a kill just after the save loses none of them.
-                    if evaluating:
-                        validation = validate(state, step, writer)
-                        terminal.say(f"Step {step}: {validation.summary()}")
-                except Exception:
-                    saving = True  # A fault in validation must not cost the training before it.
-                    raise
-                finally:
-                    # Saves during a run of skipped steps could push the last good checkpoint out.
-                    if saving and (stopping or not monitor.skipped_in_a_row):
-                        writer.flush()
-                        checkpoints.save(step, state._asdict())
-                monitor.restart_clock()
+                with monitor.paused():
+                    try:
+                        # Records come first, so that a kill just after the save loses none of them.
+                        if evaluating:
+                            validation = validate(state, step, writer)
+                            terminal.say(f"Step {step}: {validation.summary()}")
+                    except Exception:
+                        # A fault in validation must not cost the training before it, but a save takes every host.
+                        saving = hosts.all_come(f"validation-{step}")
+                        raise
+                    except BaseException:
+                        saving = saving and hosts.count() == 1
+                        raise
+                    finally:
+                        # Saves during a run of skipped steps could push the last good checkpoint out.
+                        if saving and (stopping or not monitor.skipped_in_a_row):
+                            with monitor.saving():
+                                writer.flush()
+                                checkpoints.save(step, state._asdict())
+                            agreement.restart_clock()
             if stopping:
                 break
-    if signals and step < last:
+    if step < last:
         terminal.say(f"Saved step {step}. The same command resumes from it.")
-        raise KeyboardInterrupt if signals[0] == signal.SIGINT else SystemExit(128 + signals[0])
+        hosts.meet()
+        raise KeyboardInterrupt if verdict.signal == signal.SIGINT else SystemExit(128 + verdict.signal)
     return state, validation
+
+
+def _is_save_due(settings: Settings, step: int, minutes_unsaved: float) -> bool:
+    policy, last = settings.checkpoint, settings.train.steps
+    by_step = is_due(step, policy.every, last) or is_due(step, policy.keep_every, last)
+    return by_step or 0 < policy.minutes <= minutes_unsaved
+
+
+@contextlib.contextmanager
+def _open_metrics(run: Run) -> Iterator[MetricsSink]:
+    if not hosts.is_leader():
+        yield MetricsSink()
+        return
+    log = run.settings.log
+    with (
+        WandbRun(run.workdir, log.wandb, run.record.config, run.is_resumed)
+        if log.wandb.project
+        else contextlib.nullcontext() as mirror,
+        MetricsWriter(run.workdir, run.first_step, log.tensorboard, mirror) as writer,
+    ):
+        yield writer
 
 
 def _introduce(run: Run, terminal: Terminal) -> None:
@@ -133,7 +179,7 @@ def _introduce(run: Run, terminal: Terminal) -> None:
     terminal.say(
         f"Training {count_params(model):,} parameters with the {settings.objective.name} objective "
         f"({run.record.pattern.attention} attention) on {devices} {jax.default_backend()} device(s)"
-        f"{f' ({axes})' if axes else ''}, in {run.workdir}"
+        f"{f' of {hosts.count()} hosts' * (hosts.count() > 1)}{f' ({axes})' if axes else ''}, in {run.workdir}"
     )
     terminal.say(
         f"{settings.train.steps:,} steps of {settings.train.batch_size} x {settings.data.seq_len} tokens: "
@@ -157,22 +203,3 @@ def _introduce(run: Run, terminal: Terminal) -> None:
     if model.lora:
         adapters = count_params(model) - count_params(without_adapters(model))
         terminal.say(f"LoRA trains {adapters:,} of those parameters, and freezes the rest.")
-
-
-@contextlib.contextmanager
-def _deferred_signals() -> Iterator[list[int]]:
-    """Collects SIGINT and SIGTERM for the loop to act on. A second Ctrl-C acts at once."""
-    received: list[int] = []
-
-    def note(number: int, frame: object) -> None:
-        if number == signal.SIGINT and number in received:
-            raise KeyboardInterrupt
-        received.append(number)
-
-    is_main = threading.current_thread() is threading.main_thread()
-    previous = {number: signal.signal(number, note) for number in (signal.SIGINT, signal.SIGTERM) if is_main}
-    try:
-        yield received
-    finally:
-        for number, handler in previous.items():
-            signal.signal(number, handler)

@@ -11,6 +11,7 @@ from dlmjax.training.step import Trainer
 from dlmjax.types import Batch, View
 
 _RESERVED_TERMS = {"step", "grad_norm", "learning_rate", "tokens", "skipped_steps", "skipped_in_a_row"}
+_RESERVED_TERMS |= {"tokens_per_second", "utilization", "input_wait_seconds", "checkpoint_stall_seconds"}
 _ROWS_TO_INSPECT = 4
 
 

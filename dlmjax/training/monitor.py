@@ -1,15 +1,16 @@
 """Reads each step's metrics, one step late so that the device never waits, and shows and logs them."""
 
+import contextlib
 import time
-from collections.abc import Callable
-
-import jax
+from collections.abc import Callable, Iterator
 
 from dlmjax.config.settings import Settings
 from dlmjax.display.console import clock
 from dlmjax.errors import TrainingDiverged
+from dlmjax.parallel.transfer import fetch
+from dlmjax.training.utilization import Utilization
 from dlmjax.types import Terms
-from dlmjax.workdir.metrics import MetricsWriter
+from dlmjax.workdir.metrics import MetricsSink
 
 _SHOWN_TERMS = {"loss": "loss", "ar_loss": "ar", "diffusion_loss": "diff"}
 _SMOOTHING = 0.1
@@ -23,15 +24,17 @@ class Monitor:
     def __init__(
         self,
         settings: Settings,
-        writer: MetricsWriter,
+        writer: MetricsSink,
+        utilization: Utilization | None,
         show: Callable[[float | None, str], None],
         say: Callable[[str], None],
     ) -> None:
         self._settings, self._writer, self._show, self._say = settings, writer, show, say
+        self._utilization = utilization
         self._pending: tuple[int, Terms] | None = None
         self._smooth: dict[str, float] = {}
         self._last_time: float | None = None
-        self._tokens, self._seconds = 0, 0.0
+        self._since_line = dict.fromkeys(("tokens", "scored_tokens", "seconds", "input_wait", "checkpoint_stall"), 0.0)
         self.skipped_in_a_row = 0
 
     def submit(self, step: int, metrics: Terms) -> None:
@@ -43,14 +46,13 @@ class Monitor:
         if self._pending is None:
             return
         (step, arrays), self._pending = self._pending, None
-        metrics = {name: value.item() for name, value in jax.device_get(arrays).items()}
+        metrics = {name: value.item() for name, value in fetch(arrays).items()}
         self.skipped_in_a_row = metrics.pop("skipped_in_a_row")
         self._track(metrics)
         train = self._settings.train
         if is_due(step, self._settings.log.every, train.steps):
-            speed = {"tokens_per_second": self._tokens / self._seconds} if self._seconds else {}
-            self._writer.write(step, {"loss": metrics["loss"], **metrics, **speed})
-            self._tokens, self._seconds = 0, 0.0
+            self._writer.write(step, {"loss": metrics["loss"], **metrics, **self._timings(metrics)})
+            self._since_line = dict.fromkeys(self._since_line, 0.0)
         self._show(step / train.steps, self._status(step))
 
         if self.skipped_in_a_row:
@@ -64,16 +66,38 @@ class Monitor:
                 "if the newest one diverges again, fork from an earlier one."
             )
 
-    def restart_clock(self) -> None:
-        """Keeps evaluation and saving out of the throughput."""
-        self._last_time = time.perf_counter()
+    def add_input_wait(self, seconds: float) -> None:
+        self._since_line["input_wait"] += seconds
+
+    @contextlib.contextmanager
+    def paused(self) -> Iterator[None]:
+        """Waits for the devices, and keeps the block out of the throughput."""
+        self.catch_up()
+        yield
+        if self._last_time is not None:
+            self._last_time = time.perf_counter()
+
+    @contextlib.contextmanager
+    def saving(self) -> Iterator[None]:
+        start = time.perf_counter()
+        yield
+        self._since_line["checkpoint_stall"] += time.perf_counter() - start
+
+    def _timings(self, metrics: dict[str, float]) -> dict[str, float]:
+        sums, timings = self._since_line, {}
+        if sums["seconds"]:
+            timings["tokens_per_second"] = sums["tokens"] / sums["seconds"]
+            if self._utilization and "scored_tokens" in metrics:
+                timings["utilization"] = self._utilization(sums["tokens"], sums["scored_tokens"], sums["seconds"])
+        return timings | {f"{name}_seconds": sums[name] for name in ("input_wait", "checkpoint_stall")}
 
     def _track(self, metrics: dict[str, float]) -> None:
         now = time.perf_counter()
         fresh = {} if self.skipped_in_a_row else {name: metrics[name] for name in _SHOWN_TERMS if name in metrics}
         if self._last_time is not None:  # The first step's time is its compilation's.
-            self._tokens += int(metrics["tokens"])
-            self._seconds += now - self._last_time
+            self._since_line["tokens"] += metrics["tokens"]
+            self._since_line["scored_tokens"] += metrics.get("scored_tokens", 0)
+            self._since_line["seconds"] += now - self._last_time
             fresh |= {"seconds": now - self._last_time, "tokens": metrics["tokens"]}
         self._last_time = now
         for name, value in fresh.items():

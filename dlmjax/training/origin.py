@@ -12,6 +12,7 @@ from dlmjax.config.parsing import parse_settings
 from dlmjax.config.settings import Settings
 from dlmjax.errors import UsageError
 from dlmjax.models.lora import trained_part
+from dlmjax.parallel import hosts
 from dlmjax.paths import as_path
 from dlmjax.training import resume
 from dlmjax.training.build import architecture
@@ -67,11 +68,12 @@ class Origin:
         if self.kind == "resume" or (same_objective and has_part(self.workdir, self.step, "objective")):
             objective = part("objective")
         else:
-            objective = jax.tree.map(
-                lambda value, leaf: jax.device_put(jnp.array(value, leaf.dtype), leaf.sharding),
-                trainer.objective.init(),
-                like.objective,
-            )
+            objective = jax.jit(
+                lambda: jax.tree.map(
+                    lambda value, leaf: jnp.array(value, leaf.dtype), trainer.objective.init(), like.objective
+                ),
+                out_shardings=jax.tree.map(lambda leaf: leaf.sharding, like.objective),
+            )()
         return TrainState(part("counters"), params, part("optimizer"), ema, objective)
 
     @property
@@ -91,5 +93,6 @@ def find_origin(settings: Settings, workdir: UPath, stored: RunRecord | None) ->
         # A preset that names a published model can fork the runs that it started.
         if settings.init_from not in (None, parent.config["init_from"]):
             raise UsageError("Set init_from (weights only) or fork_from (the whole state), not both.")
-        return Origin("fork", path, parent, choose_step(path, settings.from_step))
+        # The parent may still be training, so the hosts could find different newest steps.
+        return Origin("fork", path, parent, hosts.from_leader(lambda: choose_step(path, settings.from_step)))
     return None

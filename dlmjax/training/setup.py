@@ -8,7 +8,8 @@ import grain
 import jax
 from upath import UPath
 
-from dlmjax.config.parsing import parse_settings
+import dlmjax
+from dlmjax.config.parsing import flatten, parse_settings
 from dlmjax.config.settings import Settings
 from dlmjax.data.datasets import Source
 from dlmjax.data.pipeline import row_stream
@@ -19,16 +20,19 @@ from dlmjax.data.tokenizer_specs import is_trained, read_tokenizer
 from dlmjax.errors import UsageError
 from dlmjax.language_model import LanguageModel
 from dlmjax.models.params import Params
+from dlmjax.parallel import hosts
 from dlmjax.paths import as_path
-from dlmjax.stored_model import StoredModel, decoding_defaults, find_model
+from dlmjax.stored_model import StoredModel, decoding_defaults
 from dlmjax.training import build, resume
 from dlmjax.training.corpora import Corpora, Report, choose_tokenizer, find_sources, open_corpora, store_selection
 from dlmjax.training.inspection import check_protocol, infer_pattern
 from dlmjax.training.origin import Origin, find_origin
+from dlmjax.training.sharing import check_shared, shared_model, shared_tokenizer
 from dlmjax.training.step import Trainer, TrainState
 from dlmjax.types import Batch, Context
 from dlmjax.workdir.checkpoints import saved_steps
 from dlmjax.workdir.record import RunRecord, check_location, check_unused, is_workdir, read_record
+from dlmjax.workdir.wandb_run import check_installed
 
 
 @dataclasses.dataclass(frozen=True)
@@ -47,6 +51,10 @@ class Run:
     @property
     def first_step(self) -> int:
         return self.origin.step if self.origin else 0
+
+    @property
+    def is_resumed(self) -> bool:
+        return self.origin is not None and self.origin.kind == "resume"
 
     def model(self, params: Params) -> LanguageModel:
         record = self.record
@@ -71,7 +79,12 @@ class Run:
 
 def set_up(settings: Settings, workdir: UPath, report: Report) -> Run:
     """Checks the settings, prepares the data, and returns the run. It writes nothing but that data."""
+    hosts.require_same(
+        flatten(settings.model_dump(mode="json")) | {"dlmjax": dlmjax.__version__, "jax": jax.__version__}
+    )
+    check_installed(settings.log.wandb)
     mesh, objective = build.build_mesh(settings), build.build_objective(settings.objective)
+    hosts.require_every_device(mesh)
     prefixes = PrefixSampler(**settings.data.prefix.model_dump())
     check_location(workdir)
     # A run that never saved has nothing to resume, so its settings may be mended freely.
@@ -80,12 +93,18 @@ def set_up(settings: Settings, workdir: UPath, report: Report) -> Run:
         check_unused(workdir)
     else:
         settings = resume.with_stored_origin(workdir, parse_settings(stored.config), settings)
+    check_shared(workdir)
+    hosts.require_same({"the workdir's checkpoints": saved_steps(workdir)} if hosts.count() > 1 else {})
     origin = find_origin(settings, workdir, stored)
-    train_sources, valid_sources = find_sources(settings.data, report)
+    train_sources, valid_sources = hosts.from_leader(
+        lambda: find_sources(settings.data, report), pack=lambda sources: None, unpack=lambda _: ([], [])
+    )
 
-    source = find_model(settings.init_from, settings.from_step) if settings.init_from and not origin else None
+    source = shared_model(settings.init_from, settings.from_step) if settings.init_from and not origin else None
     earlier = origin.record if origin else None
-    tokenizer = _choose_tokenizer(settings, origin.workdir if origin else None, stored, source, train_sources, report)
+    tokenizer = shared_tokenizer(
+        lambda: _choose_tokenizer(settings, origin.workdir if origin else None, stored, source, train_sources, report)
+    )
     # A run that began from another model keeps its architecture, in its forks too, whatever the model keys say.
     inherited = source.config if source else earlier.model if earlier and earlier.inherited else None
     model = build.build_model_config(settings, tokenizer, inherited)
@@ -101,7 +120,7 @@ def set_up(settings: Settings, workdir: UPath, report: Report) -> Run:
 
     cache = as_path(settings.data.cache_dir) if settings.data.cache_dir else workdir / "stores"
     # A cache_dir may be shared with other runs, so nothing is ever removed from one.
-    own_cache = stored and not settings.data.cache_dir
+    own_cache = stored and not settings.data.cache_dir and hosts.is_leader()
     with _new_entries_removed_on_error(cache) if own_cache else contextlib.nullcontext():
         corpora = open_corpora(settings.data, train_sources, valid_sources, tokenizer, cache, report)
         if stored and corpora.fingerprint != stored.data:
@@ -117,7 +136,7 @@ def set_up(settings: Settings, workdir: UPath, report: Report) -> Run:
         batch = stream.batch(settings.train.batch_size)[0]
         with jax.set_mesh(mesh):
             check_protocol(trainer, batch)
-            pattern = pattern or infer_pattern(trainer, batch)
+        pattern = pattern or infer_pattern(trainer, batch)  # Off the mesh, so that each host sees every row.
 
     first_step, first_row = (stored.first_step, stored.first_row) if stored else (0, 0)
     if origin and origin.kind == "fork":
@@ -135,6 +154,7 @@ def set_up(settings: Settings, workdir: UPath, report: Report) -> Run:
         first_row=first_row,
         hub_config=dict(parent.hub_config) if (parent := source or earlier) and parent.hub_config else None,
     )
+    hosts.require_same({"the tokenizer": record.tokenizer, "the data": record.data, "the model": repr(model)})
     return Run(settings, workdir, record, origin, source, tokenizer, corpora, stream, trainer)
 
 

@@ -7,7 +7,7 @@ from dlmjax.evaluation.likelihood import Bound, continuation_bound
 from dlmjax.models.lora import with_part
 from dlmjax.training.setup import Run
 from dlmjax.training.step import TrainState
-from dlmjax.workdir.metrics import MetricsWriter
+from dlmjax.workdir.metrics import MetricsSink
 
 _PROMPT_TOKENS = 16
 
@@ -34,7 +34,7 @@ class Validator:
             self._prompts = [prompt[: context // 2] for prompt in self._prompts]
         self._new_tokens = min(self._settings.sample_tokens, context - max(map(len, self._prompts), default=0))
 
-    def __call__(self, state: TrainState, step: int, writer: MetricsWriter) -> Validation:
+    def __call__(self, state: TrainState, step: int, writer: MetricsSink) -> Validation:
         bound = self._bound(state.params)
         values: dict[str, Any] = {
             "valid/nelbo": bound.nelbo,

@@ -16,10 +16,18 @@ from dlmjax.errors import UsageError
 
 
 class CheckpointWriter:
-    """Saves in the background. An error surfaces at the next save, or on leaving the `with` block."""
+    """Saves in the background. An error surfaces at the next save, or on leaving the `with` block.
 
-    def __init__(self, workdir: UPath, keep: int) -> None:
-        options = ocp.CheckpointManagerOptions(max_to_keep=keep or None, cleanup_tmp_directories=True)
+    It keeps the newest `keep` checkpoints, or all if that is 0, and those at multiples of `keep_every`.
+    On many hosts each writes its own shards, and all must make the same calls.
+    """
+
+    def __init__(self, workdir: UPath, keep: int, keep_every: int = 0) -> None:
+        policies = ocp.checkpoint_managers
+        kept = [policies.LatestN(keep or None), *([policies.EveryNSteps(keep_every)] if keep_every else [])]
+        options = ocp.CheckpointManagerOptions(
+            preservation_policy=policies.AnyPreservationPolicy(kept), cleanup_tmp_directories=True
+        )
         self._manager = ocp.CheckpointManager(str(workdir / "checkpoints"), options=options)
 
     def save(self, step: int, parts: Mapping[str, Any]) -> None:

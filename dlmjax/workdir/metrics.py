@@ -1,4 +1,4 @@
-"""Writes metrics.jsonl and TensorBoard events."""
+"""Writes metrics.jsonl and TensorBoard events, and passes the numbers on to Weights & Biases."""
 
 import contextlib
 import json
@@ -11,13 +11,28 @@ from typing import Any, Self
 from upath import UPath
 
 from dlmjax.paths import as_path, is_local, write_whole
+from dlmjax.workdir.wandb_run import WandbRun
 
 
-class MetricsWriter:
+class MetricsSink:
+    """Drops what it is given, as every host but the first does."""
+
+    board_folder: Path | None = None
+    """Where to put files for TensorBoard."""
+
+    def write(self, step: int, values: Mapping[str, Any]) -> None: ...
+
+    def write_texts(self, step: int, texts: Sequence[str]) -> None: ...
+
+    def flush(self) -> None: ...
+
+
+class MetricsWriter(MetricsSink):
     """Starts by dropping records from after `step`, as a resumed run will write them again."""
 
-    def __init__(self, workdir: UPath, step: int, tensorboard: bool) -> None:
-        self._workdir, self._exit = workdir, contextlib.ExitStack()
+    def __init__(self, workdir: UPath, step: int, tensorboard: bool, mirror: WandbRun | None = None) -> None:
+        self._workdir, self._mirror, self._exit = workdir, mirror, contextlib.ExitStack()
+        self._uploaded: dict[Path, int] = {}
         # An object store cannot append, so its files grow here and are copied at each `flush`.
         self._folder = Path(
             str(workdir) if is_local(workdir) else self._exit.enter_context(tempfile.TemporaryDirectory())
@@ -25,13 +40,13 @@ class MetricsWriter:
         kept = "".join(_lines_up_to(workdir / "metrics.jsonl", step))
         write_whole(as_path(self._folder / "metrics.jsonl"), kept)
         self._file = self._exit.enter_context((self._folder / "metrics.jsonl").open("a", encoding="utf-8"))
-        self._board = None
+        self._board, self.board_folder = None, self._folder / "tensorboard"
         if tensorboard:
             from tensorboardX import SummaryWriter  # Slow: it imports PyTorch if that is installed.
 
             # The suffix keeps apart the files of two starts in the same second.
             self._board = self._exit.enter_context(
-                SummaryWriter(str(self._folder / "tensorboard"), purge_step=step + 1, filename_suffix=f".{step}")
+                SummaryWriter(str(self.board_folder), purge_step=step + 1, filename_suffix=f".{step}")
             )
 
     def write(self, step: int, values: Mapping[str, Any]) -> None:
@@ -42,10 +57,12 @@ class MetricsWriter:
         }
         self._file.write(json.dumps({"step": step, **line}) + "\n")
         self._file.flush()
+        numbers = {key: value for key, value in line.items() if isinstance(value, int | float)}
         if self._board is not None:
-            for key, value in line.items():
-                if isinstance(value, int | float):
-                    self._board.add_scalar(key, value, step)
+            for key, value in numbers.items():
+                self._board.add_scalar(key, value, step)
+        if self._mirror is not None:
+            self._mirror.write(step, numbers)
 
     def write_texts(self, step: int, texts: Sequence[str]) -> None:
         """Shows samples in TensorBoard, which renders Markdown: indented, they stay text."""
@@ -58,7 +75,9 @@ class MetricsWriter:
             self._board.flush()
         if not is_local(self._workdir):
             for file in filter(Path.is_file, self._folder.rglob("*")):
-                (self._workdir / file.relative_to(self._folder).as_posix()).write_bytes(file.read_bytes())
+                if self._uploaded.get(file) != (size := file.stat().st_size):  # A profile is large, and goes once.
+                    (self._workdir / file.relative_to(self._folder).as_posix()).write_bytes(file.read_bytes())
+                    self._uploaded[file] = size
 
     def __enter__(self) -> Self:
         return self

@@ -125,9 +125,12 @@ def test_mistakes_get_status_2_and_leave_nothing(run, tmp_path, monkeypatch, tra
     assert [path.name for path in tmp_path.iterdir()] == ["broken.jsonl"]
 
 
-def test_a_real_process_keeps_standard_output_for_json(trained):
+def test_a_real_process_keeps_standard_output_for_json_and_caches_its_programs(tmp_path, trained):
     command = [*COMMAND, "sample", str(trained), "--max-new-tokens", "4", "--json"]
-    done = subprocess.run(command, input="The cat\n", env=ONE_DEVICE, capture_output=True, text=True, check=True)
+    env = {key: value for key, value in ONE_DEVICE.items() if key != "DLMJAX_COMPILE_CACHE"}
+    env |= {"XDG_CACHE_HOME": str(tmp_path), "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0"}
+    done = subprocess.run(command, input="The cat\n", env=env, capture_output=True, text=True, check=True)
+    assert any((tmp_path / "dlmjax/compiled").glob("jit_advance*"))
     assert [sample["prompt"] for sample in json.loads(done.stdout)["samples"]] == ["The cat"]
     assert json.loads(done.stdout)["settings"].items() > {"seed": 0, "step": 60, "max_new_tokens": 4}.items()
     assert done.stderr == ""

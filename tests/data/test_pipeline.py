@@ -1,5 +1,6 @@
 import collections
 
+import grain
 import jax
 import numpy as np
 import pytest
@@ -168,3 +169,11 @@ def test_one_long_document_gives_up_its_end(store_of):
     train, valid = hold_out(store_of(["a" * 90 + "b" * 9]), 0.1)
     assert (train.read(0, train.tokens).tolist(), valid.read(0, valid.tokens).tolist()) == ([97] * 90, [98] * 9 + [EOS])
     assert (train.documents().lengths.tolist(), valid.documents().lengths.tolist()) == ([90], [10])
+
+
+def test_a_host_reads_its_own_rows_and_no_others():
+    read = []
+    stream = grain.MapDataset.range(100).map(lambda row: read.append(row) or row)
+    with batches(stream, batch_size=8, first_row=10, count=2, threads=0, own=np.array([2, 3, 6, 7])) as data:
+        assert [batch.tolist() for batch in data] == [[12, 13, 16, 17], [20, 21, 24, 25]]
+    assert len(read) == 8

@@ -1,0 +1,39 @@
+"""Runs a command on many hosts."""
+
+import argparse
+import contextlib
+import os
+import sys
+from collections.abc import Iterator
+
+from dlmjax.parallel.cluster import KINDS, OPTIONS, Limits
+
+
+def add_host_arguments(parser: argparse.ArgumentParser) -> None:
+    flag = parser.add_argument_group("many hosts (see docs/pods.md; or set DLMJAX_NUM_HOSTS and so on)").add_argument
+    flag("--cluster", choices=KINDS, help="whose settings name the hosts (default: auto, by environment variables)")
+    flag("--coordinator", metavar="HOST:PORT", help="host 0's address, and a free port")
+    flag("--num-hosts", type=int, metavar="N")
+    flag("--host-id", type=int, metavar="I", help="from 0")
+    flag("--host-timeout", type=int, metavar="S", help=f"a host silent this long is lost (default: {Limits.host})")
+    flag("--stall-timeout", type=int, metavar="S", help=f"for one compile, step or save (default: {Limits.stall})")
+
+
+@contextlib.contextmanager
+def on_every_host(args: argparse.Namespace) -> Iterator[None]:
+    from dlmjax.parallel import hosts
+
+    hosts.join_hosts(**{name: getattr(args, name) for name in OPTIONS})
+    with _output_of(hosts.is_leader()) if hosts.count() > 1 else contextlib.nullcontext(), hosts.together():
+        hosts.require_same({name: value for name, value in vars(args).items() if name not in OPTIONS})
+        yield
+
+
+@contextlib.contextmanager
+def _output_of(is_leader: bool) -> Iterator[None]:
+    """Keeps standard output for host 0's results. The collective libraries print there too, from C."""
+    sys.stdout.flush()
+    with open(os.dup(1) if is_leader else os.devnull, "w", encoding=sys.stdout.encoding) as results:
+        os.dup2(2, 1)
+        with contextlib.redirect_stdout(results):
+            yield

@@ -1,0 +1,46 @@
+"""Keeps compiled programs on disk, so that a restart skips the compiler."""
+
+import os
+
+import jax
+from jax.experimental.compilation_cache import compilation_cache
+from upath import UPath
+
+from dlmjax.errors import UsageError
+from dlmjax.parallel import hosts
+from dlmjax.paths import as_path
+
+_chosen: str | None = None
+
+
+def use_compile_cache(shared: UPath | None = None) -> None:
+    """Turns JAX's cache on, unless JAX's own settings have already decided.
+
+    Only JAX's process 0 writes to it, so many hosts need a folder that all of them read. With no
+    DLMJAX_COMPILE_CACHE they use `shared`, or none.
+    """
+    global _chosen
+    current = jax.config.values["jax_compilation_cache_dir"]
+    if not jax.config.values["jax_enable_compilation_cache"] or current not in (None, _chosen):
+        return
+    asked = os.environ.get("DLMJAX_COMPILE_CACHE")
+    home = as_path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "dlmjax" / "compiled"
+    folder = None if asked == "off" else as_path(asked) if asked else home if hosts.count() == 1 else shared
+    if folder is not None and not _can_write(folder):
+        if asked:
+            raise UsageError(f"DLMJAX_COMPILE_CACHE={asked} cannot be written. Name another folder, or set it to off.")
+        folder = None
+    _chosen = None if folder is None else str(folder)
+    if _chosen != current:
+        jax.config.update("jax_compilation_cache_dir", _chosen)
+        compilation_cache.reset_cache()  # JAX reads the setting once, at its first compile.
+
+
+def _can_write(folder: UPath) -> bool:
+    if folder.protocol:
+        return True  # JAX warns if it cannot.
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError:
+        return False
+    return os.access(str(folder), os.W_OK)

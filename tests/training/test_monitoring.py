@@ -1,0 +1,127 @@
+"""Timings, profiles, Weights & Biases and the checkpoint policy. The clocks here are the tests' own."""
+
+import contextlib
+import json
+import sys
+import types
+from unittest import mock
+
+import jax
+import pytest
+
+import dlmjax
+from dlmjax import UsageError
+from dlmjax.config.parsing import parse_settings
+from dlmjax.paths import as_path
+from dlmjax.training import agreement, driver, monitor
+from dlmjax.training.setup import set_up
+from dlmjax.training.step import Trainer
+from dlmjax.training.utilization import find_utilization
+from dlmjax.workdir.checkpoints import CheckpointWriter, saved_steps
+from dlmjax.workdir.metrics import MetricsWriter
+from tests.helpers import losses, tiny_config
+
+# Of the tiny model: attention's four matrices and the MLP's three.
+TRUNK, HEAD = 32 * (32 + 16 + 16 + 32) + 3 * 32 * 128, 32 * 258
+
+
+def train(corpus, workdir, changes):
+    dlmjax.train(tiny_config(corpus, changes | {"log.tensorboard": False}), workdir, quiet=True)
+    return [json.loads(line) for line in (workdir / "metrics.jsonl").read_text().splitlines()]
+
+
+@pytest.fixture(scope="module")
+def clocked(tmp_path_factory, corpus):
+    """A run in which a batch takes 1 s to read, a step 9 s, and a save 100 s."""
+    now, workdir = [0.0], tmp_path_factory.mktemp("clocked")
+
+    def taking(seconds, function):
+        def call(*arguments):
+            now[0] += seconds
+            return function(*arguments)
+
+        return call
+
+    @contextlib.contextmanager
+    def batches(*arguments, real=driver.batches):
+        with real(*arguments) as data:
+            yield map(taking(1, lambda batch: batch), data)
+
+    clock = types.SimpleNamespace(perf_counter=lambda: now[0], monotonic=lambda: now[0])
+    changes = {"train.steps": 11, "checkpoint.minutes": 0.49, "checkpoint.keep": 2, "checkpoint.keep_every": 4}
+    changes |= {"log.peak_tflops": 1e-5, "log.profile_steps": (9, 10)}
+    with pytest.MonkeyPatch.context() as patch:
+        for module in (driver, monitor, agreement):
+            patch.setattr(module, "time", clock)
+        patch.setattr(driver, "batches", batches)
+        patch.setattr(Trainer, "step", taking(9, Trainer.step))
+        patch.setattr(CheckpointWriter, "save", taking(100, CheckpointWriter.save))
+        return workdir, train(corpus, workdir, changes)
+
+
+def test_saves_come_by_minutes_and_the_newest_and_the_milestones_stay(clocked):
+    workdir, lines = clocked
+    # A save is due 30 s after the last one ended, and at multiples of 4. Its stall shows on the next line.
+    stalls = {line["step"] - 1: line["checkpoint_stall_seconds"] for line in lines if line["checkpoint_stall_seconds"]}
+    assert stalls == dict.fromkeys([3, 4, 7, 8], 100)
+    assert saved_steps(as_path(workdir)) == [4, 8, 11]
+
+
+def test_input_wait_and_utilization(clocked):
+    lines = clocked[1]
+    assert [line["input_wait_seconds"] for line in lines] == [1] * 11
+    assert "utilization" not in lines[0]  # Its time is the compiler's.
+    line = lines[3]  # This step has a save before it and one after, and neither counts.
+    flops = 6 * (TRUNK * line["tokens"] + HEAD * line["scored_tokens"]) + 12 * 32 * 32 * line["tokens"]
+    assert (line["tokens_per_second"], line["utilization"]) == pytest.approx((line["tokens"] / 10, flops / 10 / 1e7))
+
+
+def test_two_streams_count_double_on_every_device_and_an_unknown_peak_gives_nothing(tmp_path, corpus):
+    def find(changes):
+        return find_utilization(set_up(parse_settings(tiny_config(corpus, changes)), as_path(tmp_path), print))
+
+    assert find({}) is None
+    utilization = find({"objective.name": "block", "objective.block.size": 4, "mesh.data": 4, "log.peak_tflops": 2})
+    assert utilization(10, 3, 0.5) == pytest.approx((6 * (TRUNK * 20 + HEAD * 3) + 12 * 64 * 32 * 20) / 4e12)
+
+
+def test_the_profile_holds_the_chosen_steps(clocked, corpus):
+    (file,) = clocked[0].glob("tensorboard/plugins/profile/*/*.xplane.pb")
+    planes = jax.profiler.ProfileData.from_file(str(file)).planes
+    events = (event for plane in planes for line in plane.lines for event in line.events if event.name == "train")
+    assert sorted(int(dict(event.stats)["step_num"]) for event in events) == [9, 10]
+    with pytest.raises(UsageError, match="first step cannot come after"):
+        parse_settings({"log": {"profile_steps": (5, 4)}})
+
+
+def test_a_remote_workdir_gets_each_file_when_it_has_grown(tmp_path):
+    workdir = as_path(f"memory://{tmp_path.name}")
+    with MetricsWriter(workdir, 0, tensorboard=False) as writer:
+        writer.board_folder.mkdir()
+        (writer.board_folder / "profile").write_text("large")
+        writer.flush()
+        (workdir / "tensorboard/profile").unlink()
+        writer.write(1, {"loss": 2.0})
+    assert json.loads((workdir / "metrics.jsonl").read_text()) == {"step": 1, "loss": 2.0}
+    assert not (workdir / "tensorboard/profile").exists()
+
+
+def test_weights_and_biases_resumes_the_same_run_and_hears_of_each_step_once(tmp_path, monkeypatch, corpus):
+    wandb = mock.MagicMock(__spec__=mock.Mock())
+    run = wandb.init.return_value
+    monkeypatch.setitem(sys.modules, "wandb", wandb)
+    # The second start is told that step 3 is already there, as after a kill between two saves.
+    for steps, run.step in ((2, 0), (4, 4)):
+        train(corpus, tmp_path, {"log.wandb.project": "mine", "train.steps": steps})
+    first, second = (call.kwargs for call in wandb.init.call_args_list)
+    assert first == second
+    assert (first["project"], first["resume"], run.finish.call_count) == ("mine", "allow", 2)
+    logged = [(call.kwargs["step"], call.args[0]["loss"]) for call in run.log.call_args_list]
+    assert logged == [(step, losses(tmp_path)[step - 1]) for step in (1, 2, 4)]
+
+
+def test_a_missing_wandb_is_named_before_any_work(tmp_path, monkeypatch, corpus):
+    monkeypatch.setitem(sys.modules, "wandb", None)
+    with pytest.raises(UsageError, match="Install the `wandb` extra"):
+        train(corpus, tmp_path / "run", {"log.wandb.project": "mine"})
+    assert not (tmp_path / "run").exists()
