@@ -1,0 +1,33 @@
+#!/usr/bin/env bash
+# Submits a command to a Slurm cluster, with one task a GPU. The job saves and requeues itself at its time limit.
+#
+#   launch/slurm.sh --nodes 4 [OPTIONS] -- dlmjax train --config NAME --workdir /shared/runs/a
+#
+#   --nodes N
+#   --gpus-per-node N    (default: 8)
+#   --cpus-per-gpu N     (default: 8)
+#   --time LIMIT         of each turn, in Slurm's format (default: 24:00:00)
+#   --grace SECONDS      to save in, before the limit (default: 300)
+#   --max-restarts N     (default: 20)
+#   --name NAME          the job's. Its log is NAME-JOBID.out (default: dlmjax)
+#   --flag FLAG          for sbatch, such as --flag --partition=gpu. It may be repeated
+#   --dry-run            print the command, and run nothing
+#
+# The job inherits this shell's environment and folder.
+set -euo pipefail
+here=$(cd "$(dirname "$0")" && pwd)
+# shellcheck source=launch/common.sh
+source "$here/common.sh"
+
+options="nodes gpus-per-node cpus-per-gpu time grace max-restarts name flag" switches=""
+nodes="" gpus_per_node=8 cpus_per_gpu=8 time=24:00:00 grace=300 max_restarts=20 name=dlmjax
+parse_arguments "$@"
+require nodes time name
+require_number 1 nodes gpus_per_node cpus_per_gpu grace
+require_number 0 max_restarts
+require_program sbatch
+
+# Without B: the signal goes to the tasks, and not to the batch script.
+run sbatch "--job-name=$name" "--nodes=$nodes" "--ntasks-per-node=$gpus_per_node" "--gpus-per-node=$gpus_per_node" \
+    "--cpus-per-task=$cpus_per_gpu" "--time=$time" "--signal=TERM@$grace" --requeue --open-mode=append \
+    --output=%x-%j.out ${flags[@]+"${flags[@]}"} "$here/slurm_job.sh" "$max_restarts" "${command[@]}"

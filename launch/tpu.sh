@@ -1,0 +1,161 @@
+#!/usr/bin/env bash
+# Queues for Cloud TPUs, runs a command on all their hosts, and starts it again after a pre-emption or a lost host.
+#
+#   launch/tpu.sh --name NAME --zone ZONE --type v5litepod-64 [OPTIONS] -- dlmjax train --config NAME --workdir gs://...
+#
+#   --name NAME          the queued resource's. One that exists is used as it is
+#   --zone ZONE
+#   --type TYPE          of each slice: v4-N, v5litepod-N (or v5e-N), v5p-N or v6e-N
+#   --slices N           (default: 1)
+#   --spot               ask for spot capacity
+#   --project PROJECT    (default: gcloud's)
+#   --runtime VERSION    (default: the one for the type)
+#   --extras LIST        of dlmjax to install (default: tpu)
+#   --max-restarts N     (default: 20)
+#   --poll SECONDS       between checks (default: 60)
+#   --keep               do not delete the TPUs when the command succeeds
+#   --flag FLAG          for `gcloud compute tpus queued-resources create`. It may be repeated
+#   --dry-run            print the commands of one turn, and run nothing
+#
+# It installs this checkout, and runs the command in the copy. It must stay alive to restart the run, but the run
+# outlives it, and the same line takes up watching again. After a failure the TPUs are kept, and billed.
+set -euo pipefail
+here=$(cd "$(dirname "$0")" && pwd)
+# shellcheck source=launch/common.sh
+source "$here/common.sh"
+
+options="name zone type slices project runtime extras max-restarts poll flag" switches="spot keep"
+name="" zone="" type="" slices=1 project="" runtime="" extras=tpu max_restarts=20 poll=60 spot=false keep=false
+parse_arguments "$@"
+require name zone type extras
+require_number 1 slices
+require_number 0 max_restarts poll
+require_program gcloud
+[[ $name =~ ^[a-z][a-z0-9-]*$ ]] || die "--name takes lower-case letters, digits and hyphens, not '$name'."
+type=${type/#v5e-/v5litepod-}
+case $type in
+v4-*) : "${runtime:=tpu-ubuntu2204-base}" ;;
+v5litepod-*) : "${runtime:=v2-alpha-tpuv5-lite}" ;;
+v5p-*) : "${runtime:=v2-alpha-tpuv5}" ;;
+v6e-*) : "${runtime:=v2-alpha-tpuv6e}" ;;
+*) [[ -n $runtime ]] || die "No runtime is known for --type $type. Give --runtime." ;;
+esac
+
+readonly MAX_FAILURES=10
+place=("--zone=$zone" ${project:+"--project=$project"} --quiet)
+scratch=$(mktemp -d)
+trap 'rm -rf "$scratch"' EXIT
+# Packed once, so that edits to the checkout do not slip into a restart.
+COPYFILE_DISABLE=1 tar -czf "$scratch/dlmjax.tar.gz" -C "$here/.." --exclude=__pycache__ \
+    pyproject.toml README.md LICENSE dlmjax configs launch
+
+resources() {
+    run gcloud compute tpus queued-resources "$@" "${place[@]}" </dev/null
+}
+
+# on_hosts all|0 ACTION ARGUMENT...
+on_hosts() {
+    local which=$1
+    shift
+    resources ssh "$name" "--node=$which" "--worker=$which" \
+        --ssh-flag=-oConnectTimeout=30 --ssh-flag=-oServerAliveInterval=30 "--command=$(quote bash tpu_host.sh "$@")"
+}
+
+create() {
+    local request=("--accelerator-type=$type" "--runtime-version=$runtime")
+    if ((slices > 1)); then
+        request+=("--node-count=$slices" "--node-prefix=$name")
+    else
+        request+=("--node-id=$name")
+    fi
+    if $spot; then request+=(--spot); fi
+    resources create "$name" "${request[@]}" ${flags[@]+"${flags[@]}"}
+}
+
+start() {
+    resources scp "$scratch/dlmjax.tar.gz" "$here/tpu_host.sh" "$name:" --node=all --worker=all &&
+        on_hosts all install "$extras" &&
+        on_hosts all start "${command[@]}"
+}
+
+state() {
+    resources describe "$name" "--format=value(state.state)" 2>"$scratch/error" && return
+    grep -q NOT_FOUND "$scratch/error" && echo MISSING && return
+    cat "$scratch/error" >&2
+    return 1
+}
+
+count_restart() {
+    ((restarts++ < max_restarts)) || give_up 1 "$1, and the run has had its $max_restarts restart(s)."
+    say "$1. Restart $restarts of $max_restarts."
+    started=false
+}
+
+give_up() {
+    say "$2"
+    say "If the TPUs exist they are kept, and billed. To delete them:" \
+        "$(quote gcloud compute tpus queued-resources delete "$name" --force "${place[@]}")"
+    exit "$1"
+}
+
+watch_run() {
+    local status
+    status=$(on_hosts 0 status | sed -n 's/^dlmjax-status: //p') || status=""
+    if [[ $status == running ]]; then
+        started=true
+    elif ! $started; then
+        start || return 1
+        started=true
+        say "Started. For the log: $(quote gcloud compute tpus queued-resources ssh "$name" "${place[@]}")" \
+            "--command='tail -f dlmjax-run/log'"
+    elif [[ -z $status ]]; then
+        return 1
+    elif [[ $status == 0 ]]; then
+        on_hosts 0 log || true
+        $keep || resources delete "$name" --force || give_up 1 "The command succeeded, but deleting the TPUs did not."
+        exit 0
+    elif [[ $status == none ]] || ((status > 128)); then
+        count_restart "The run was cut short (status $status)"
+    else
+        on_hosts 0 log || true
+        give_up "$status" "The command failed with status $status, which a restart would not mend."
+    fi
+}
+
+check() {
+    local now
+    now=$(state) || return 1
+    [[ $now == "$before" ]] || say "$name: $now"
+    before=$now
+    case $now in
+    MISSING)
+        if $started; then count_restart "The TPUs are gone"; fi
+        create
+        ;;
+    ACTIVE) watch_run ;;
+    SUSPENDED | FAILED)
+        resources delete "$name" --force || return 1
+        count_restart "The TPUs were $now"
+        ;;
+    esac
+}
+
+if $dry_run; then
+    create
+    resources describe "$name" "--format=value(state.state)"
+    start
+    on_hosts 0 status
+    $keep || resources delete "$name" --force
+    exit
+fi
+
+restarts=0 failures=0 started=false before=""
+while true; do
+    # A call can fail for a moment, as when a host is booting or being taken away.
+    if check; then
+        failures=0
+    elif ((++failures == MAX_FAILURES)); then
+        give_up 1 "gcloud failed $MAX_FAILURES times in a row."
+    fi
+    sleep "$poll"
+done

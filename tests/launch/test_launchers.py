@@ -1,0 +1,215 @@
+"""The launchers, against mocks of the programs that they call."""
+
+import contextlib
+import json
+import os
+import shutil
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.processes import DEADLINE, environment, free_port, python, wait_until
+
+LAUNCH = Path(__file__).parents[2] / "launch"
+AWKWARD = ["two  words", 'it\'s "so"', "$(touch pwned) `touch pwned`", "$(HOME) $$ $HOME", "a\nb\n", "", "\\x41 é😀 *"]
+AWKWARD += ["--dry-run", "{0}; #", "~"]
+OPTIONS = {
+    "local": ["--hosts", "2"],
+    "tpu": ["--name", "run-1", "--zone", "us-east5-a", "--type", "v5e-64", "--poll=0"],
+    "gke": ["--name", "run-1", "--cluster", "c", "--type", "v5p-128", "--image", "i"],
+    "slurm": ["--nodes", "2", "--gpus-per-node", "1"],
+}
+# Writes its arguments and settings to a file of its own, and exits with the next of its host's statuses.
+JOB = """#!/bin/bash
+printf '%s\\0' "${DLMJAX_CLUSTER-}" "${DLMJAX_HOST_ID-}" "$@" > "$MOCK/ran-$$"
+echo >> "$MOCK/turns-${HOME##*/}"
+statuses=(${STATUSES-0})
+exit "${statuses[$(wc -l < "$MOCK/turns-${HOME##*/}") - 1]-0}"
+"""
+
+
+class Site:
+    def __init__(self, root):
+        self.root, programs = root, root / "bin"
+        programs.mkdir()
+        mock = f'#!/bin/sh\nexec "{sys.executable}" -IS "{Path(__file__).with_name("mock_tool.py")}" "$0" "$@"\n'
+        scripts = dict.fromkeys(("gcloud", "xpk", "sbatch", "srun", "scontrol"), mock)
+        for name, text in (scripts | {"job": JOB, "uv": "#!/bin/sh\n"}).items():
+            (programs / name).write_text(text)
+            (programs / name).chmod(0o755)
+        (root / "calls").touch()
+        (root / "states").write_text("NOT_FOUND ACTIVE")
+        self.env = environment(1, MOCK=str(root), PATH=f"{programs}:{os.environ['PATH']}")
+
+    @contextlib.contextmanager
+    def start(self, launcher, *words, **env):
+        command = [LAUNCH / f"{launcher}.sh", *OPTIONS[launcher], *words]
+        pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
+        with subprocess.Popen(
+            command, env=self.env | env, cwd=self.root, text=True, start_new_session=True, **pipes
+        ) as process:
+            try:
+                yield process
+            finally:
+                with contextlib.suppress(ProcessLookupError):
+                    os.killpg(process.pid, signal.SIGKILL)
+
+    def run(self, launcher, *words, status=0, stdin="", **env):
+        with self.start(launcher, *words, **env) as process:
+            out, err = process.communicate(stdin, DEADLINE)
+        assert process.returncode == status, err
+        return out, err
+
+    def calls(self, *words):
+        calls = map(json.loads, (self.root / "calls").read_text().splitlines())
+        return [call for call in calls if set(words) <= set(call)]
+
+    def jobs(self):
+        return sorted(file.read_bytes().decode().split("\0")[:-1] for file in self.root.glob("ran-*"))
+
+
+@pytest.fixture
+def site(tmp_path):
+    return Site(tmp_path)
+
+
+def test_they_pass_shellcheck():
+    path = f"{Path(sys.executable).parent}:{os.environ['PATH']}"
+    scripts = [script.relative_to(LAUNCH.parent) for script in LAUNCH.glob("*.sh")]
+    subprocess.run([shutil.which("shellcheck", path=path), "-x", *scripts], cwd=LAUNCH.parent, check=True)
+
+
+@pytest.mark.parametrize(
+    ("launcher", "settings"),
+    [
+        ("local", [["", "0"], ["", "1"]]),
+        ("tpu", [["tpu", ""]] * 2),
+        ("gke", [["tpu", ""]]),
+        ("slurm", [["slurm", ""]] * 2),
+    ],
+)
+def test_arguments_reach_every_host_unchanged(site, launcher, settings):
+    site.run(launcher, "--", "job", *AWKWARD)
+    assert site.jobs() == [[*own, *AWKWARD] for own in settings]
+    assert not list(site.root.rglob("pwned"))
+
+
+@pytest.mark.parametrize("launcher", OPTIONS)
+def test_a_dry_run_runs_nothing(site, launcher):
+    out, _ = site.run(launcher, "--dry-run", "--", "job", *AWKWARD)
+    assert (site.calls(), site.jobs()) == ([], [])
+    if launcher == "tpu":
+        assert [line.split()[4] for line in out.splitlines()] == ["create", "describe", "scp", *["ssh"] * 3, "delete"]
+        return
+    subprocess.run(["bash", "-ec", out], env=site.env, cwd=site.root, check=True, timeout=DEADLINE)
+    assert {tuple(job[2:]) for job in site.jobs()} == {tuple(AWKWARD)}
+
+
+@pytest.mark.parametrize(
+    ("launcher", "words", "message"),
+    [
+        ("local", ["job"], "Unknown option job"),
+        ("local", ["--"], "Give the command"),
+        ("local", ["--hosts", "a[$(touch pwned)]", "--", "job"], "--hosts must be a whole number"),
+        ("slurm", ["--time", "--", "job"], "--time needs a value"),
+        ("gke", ["--image=", "--", "job"], "--image is missing"),
+        ("tpu", ["--type", "v9-8", "--", "job"], "Give --runtime"),
+    ],
+)
+def test_a_mistake_is_named_before_any_call(site, launcher, words, message):
+    assert message in site.run(launcher, *words, status=2)[1]
+    assert sorted(path.name for path in site.root.iterdir()) == ["bin", "calls", "states"]
+    assert not site.calls()
+
+
+@pytest.mark.slow
+def test_tpus_are_asked_for_again_after_a_preemption_and_a_lost_host_restarts_the_run(site):
+    (site.root / "states").write_text("NOT_FOUND PROVISIONING ACTIVE UNAVAILABLE SUSPENDED NOT_FOUND ACTIVE")
+    _, err = site.run("tpu", "--spot", "--slices=2", "--flag", "--tags=a b", "--", "job", STATUSES="143 142 0")
+    assert [call[4] for call in site.calls() if call[4] in ("create", "delete")] == ["create", "delete"] * 2
+    request = "--spot", "--node-count=2", "--accelerator-type=v5litepod-64", "--runtime-version=v2-alpha-tpuv5-lite"
+    assert len(site.calls("create", "--tags=a b", *request)) == 2
+    assert "(status 142). Restart 2 of 20" in err
+
+
+@pytest.mark.parametrize(
+    ("states", "statuses", "status", "message"),
+    [
+        ("ACTIVE", "2", 2, "would not mend"),
+        ("ACTIVE", "142 142", 1, "had its 1 restart"),
+        ("UNAVAILABLE", "0", 1, "failed 10 times"),
+    ],
+)
+def test_the_tpu_launcher_gives_up_and_keeps_the_tpus(site, states, statuses, status, message):
+    (site.root / "states").write_text(states)
+    assert message in site.run("tpu", "--max-restarts=1", "--", "job", STATUSES=statuses, status=status)[1]
+    assert site.calls("create") + site.calls("delete") == []
+
+
+@pytest.mark.slow
+def test_a_run_on_tpus_outlives_its_launcher_and_is_stopped_by_sigterm(site):
+    # It ends by itself after a while, so that a failing test leaves nothing behind.
+    job = "--", "bash", "-c", 'trap "exit 143" TERM; job; for _ in {1..6000}; do sleep 0.05; done'
+    try:
+        with site.start("tpu", *job) as launcher:
+            wait_until(lambda: len(site.jobs()) == 2, launcher)
+        polls = len(site.calls("--worker=0"))
+        with site.start("tpu", *job) as launcher:
+            wait_until(lambda: len(site.calls("--worker=0")) > polls + 1, launcher)
+        assert (len(site.calls("scp")), len(site.jobs())) == (1, 2)
+    finally:
+        for home in site.root.glob("host?"):
+            subprocess.run([LAUNCH / "tpu_host.sh", "stop"], env=site.env | {"HOME": str(home)}, timeout=DEADLINE)
+    assert [file.read_text() for file in site.root.glob("host?/dlmjax-run/status")] == ["143\n"] * 2
+
+
+def test_xpks_sigterm_goes_to_the_command_itself(site):
+    site.run("gke", "--slices", "2", "--", "job")
+    assert (site.root / f"ran-{(site.root / 'signalled_pid').read_text().strip()}").exists()
+    assert site.calls("xpk", "--num-slices=2", "--max-restarts=20", "--termination-grace-period-seconds=300")
+
+
+@pytest.mark.parametrize(
+    ("status", "restarts", "requeued"),
+    [(143, 0, True), (142, 19, True), (143, 20, False), (2, 0, False), (0, 0, False)],
+)
+def test_slurm_requeues_what_a_signal_or_a_lost_host_ended(site, status, restarts, requeued):
+    site.run("slurm", "--", "bash", "-c", f"exit {status}", status=status, SLURM_RESTART_COUNT=str(restarts))
+    assert site.calls("scontrol") == [["scontrol", "requeue", "77"]] * requeued
+    assert site.calls("sbatch", "--requeue", "--signal=TERM@300")
+
+
+@pytest.mark.parametrize("launcher", ["local", "slurm"])
+def test_a_launcher_that_is_told_to_stop_waits_for_the_save(site, launcher):
+    save = 'until [[ -e go ]]; do sleep 0.02; done; touch "saved-$$"; exit 143'
+    job = f"trap 'touch told-$$; {save}' TERM; touch up-$$; while :; do sleep 0.02; done"
+    with site.start(launcher, "--", "bash", "-c", job) as process:
+        wait_until(lambda: len(list(site.root.glob("up-*"))) == 2, process)
+        pids = [process.pid]
+        if launcher == "slurm":  # scancel signals the batch script and the tasks.
+            pids = [(site.root / "script_pid").read_text(), *(file.name[3:] for file in site.root.glob("up-*"))]
+        for pid in pids:
+            os.kill(int(pid), signal.SIGTERM)
+        wait_until(lambda: len(list(site.root.glob("told-*"))) == 2, process)
+        (site.root / "go").touch()
+        assert process.wait(DEADLINE) == 143
+        assert len(list(site.root.glob("saved-*"))) == 2
+    assert not site.calls("scontrol")
+
+
+def test_the_local_launcher_shares_out_gpus_and_gives_host_0_standard_input(site):
+    job = 'echo "$DLMJAX_HOST_ID $JAX_LOCAL_DEVICE_IDS $(cat)"; exit $DLMJAX_HOST_ID'
+    out, _ = site.run("local", "--gpus", "2", "--", "bash", "-c", job, stdin="prompt", status=1)
+    assert sorted(out.splitlines()) == ["0 0,1 prompt", "1 2,3 "]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("launcher", ["local", "slurm"])
+def test_the_hosts_that_a_launcher_starts_find_each_other(site, launcher):
+    code = "import dlmjax, jax; dlmjax.join_hosts(); print(f'<{jax.process_index()} of {jax.device_count()}>')"
+    out, _ = site.run(launcher, "--", *python(code), JAX_COORDINATOR_PORT=str(free_port()))
+    assert "<0 of 2>" in out
+    assert "<1 of 2>" in out
