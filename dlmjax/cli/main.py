@@ -7,11 +7,19 @@ import sys
 from collections.abc import Sequence
 
 import dlmjax
-from dlmjax.cli import bench, evaluate, export, prepare, sample, train
+from dlmjax.cli import bench, evaluate, export, plan, prepare, sample, train
 from dlmjax.cli.hosts import add_host_arguments, on_every_host
 from dlmjax.errors import TrainingDiverged, UsageError
 
-_COMMANDS = {"train": train, "prepare": prepare, "sample": sample, "eval": evaluate, "export": export, "bench": bench}
+_COMMANDS = {
+    "train": train,
+    "prepare": prepare,
+    "sample": sample,
+    "eval": evaluate,
+    "export": export,
+    "plan": plan,
+    "bench": bench,
+}
 _ON_MANY_HOSTS = ("train", "sample", "eval")
 _WITH_CONFIG = ("train", "plan")
 
