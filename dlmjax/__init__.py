@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     from dlmjax import corruption, objectives, sampling
     from dlmjax.config.files import load_config
     from dlmjax.errors import TrainingDiverged, UsageError
+    from dlmjax.evaluation.diagnostics.run import diagnose
     from dlmjax.exporting import export
     from dlmjax.language_model import LanguageModel
     from dlmjax.loading import load
@@ -30,6 +31,7 @@ __all__ = [
     "UsageError",
     "View",
     "corruption",
+    "diagnose",
     "document_positions",
     "export",
     "join_hosts",
@@ -52,6 +54,7 @@ _HOMES = {
     "TrainingDiverged": "errors",
     "UsageError": "errors",
     "View": "types",
+    "diagnose": "evaluation.diagnostics.run",
     "document_positions": "patterns",
     "export": "exporting",
     "join_hosts": "parallel.hosts",

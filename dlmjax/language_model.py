@@ -16,7 +16,9 @@ from dlmjax.data.chat import ChatFormat, Message, checked_messages
 from dlmjax.data.tokenizer import Tokenizer
 from dlmjax.errors import UsageError
 from dlmjax.models.config import ModelConfig
+from dlmjax.models.oracle import Oracle
 from dlmjax.models.params import Params, bind
+from dlmjax.models.transformer import Transformer
 from dlmjax.patterns import Pattern, document_positions
 from dlmjax.sampling import Decoding, Sample
 from dlmjax.sampling.decode import decode
@@ -42,6 +44,13 @@ class LanguageModel:
     with the tokenizer's BOS, and the head's spare rows keep their probability."""
     first_tokens: tuple[int, ...] = dataclasses.field(default=(), repr=False)
     """Those of some training documents, from which an autoregressive sample with no prompt starts."""
+    oracle: Oracle | None = None
+    """A synthetic source's exact conditionals, which then stand in for the weights."""
+
+    @property
+    def network(self) -> Transformer | Oracle:
+        """The pytree that compiled functions call."""
+        return self.oracle or bind(self.config, self.params)
 
     def generate(self, prompts: str | Sequence[Prompt], **decoding: Any) -> list[str]:
         """Returns each prompt's continuation. The keywords are those of `sample`."""
@@ -81,7 +90,9 @@ class LanguageModel:
             prompt_ids = self._encode(prompts, with_start=self.published)
 
         def should_stop(index: int, tokens: list[int]) -> bool:
-            text = self.tokenizer.decode_after(prompt_ids[index], tokens)
+            text = self.tokenizer.decode_after(
+                prompt_ids[index], [id_ for id_ in tokens if id_ != self.config.slack_id]
+            )
             return any(stop in text for stop in options.stop_strings)
 
         traits = ModelTraits(
@@ -94,7 +105,7 @@ class LanguageModel:
             unused_ids=() if self.published else tuple(range(self.tokenizer.vocab_size, self.config.vocab_size)),
         )
         samples = decode(
-            bind(self.config, self.params),
+            self.network,
             traits,
             self.mesh,
             prompt_ids,
@@ -106,7 +117,7 @@ class LanguageModel:
             observer=observer,
         )
         return [
-            self._with_text(sample, prompt, options.stop_strings)
+            self._with_text(sample.without_slack(self.config.slack_id), prompt, options.stop_strings)
             for sample, prompt in zip(samples, prompt_ids, strict=True)
         ]
 
@@ -135,7 +146,7 @@ class LanguageModel:
             raise UsageError(f"prefix_len must be from 0 to {tokens.shape[1]}, once or for each row.")
         is_prefix = np.broadcast_to(np.arange(tokens.shape[1]) < lengths, tokens.shape)
         with jax.set_mesh(self.mesh):
-            return _logits(self.params, tokens.astype(np.int32), is_prefix, self.config, self.pattern)
+            return _logits(self.network, tokens.astype(np.int32), is_prefix, self.pattern)
 
     def _encode(self, prompts: Sequence[Any], with_start: bool) -> list[Any]:
         def encode(text: str) -> list[int]:
@@ -152,11 +163,7 @@ class LanguageModel:
         count = bisect.bisect_right(
             range(1, len(tokens) + 1), len(text), key=lambda n: len(self.tokenizer.decode_after(prompt, tokens[:n]))
         )
-        trace = sample.trace
-        if trace is not None:
-            lists = {name: value[:count] for name, value in vars(trace).items() if isinstance(value, list)}
-            trace = dataclasses.replace(trace, **lists)  # type: ignore[arg-type]
-        return Sample(tokens[:count], "stop", text, trace)
+        return dataclasses.replace(sample.only(range(count)), finish_reason="stop", text=text)
 
 
 def _as_messages(prompt: Prompt, index: int) -> list[Message]:
@@ -167,7 +174,7 @@ def _as_messages(prompt: Prompt, index: int) -> list[Message]:
     )
 
 
-@functools.partial(jax.jit, static_argnums=(3, 4))
-def _logits(params: Params, tokens: Array, is_prefix: Array, config: ModelConfig, pattern: Pattern) -> Array:
-    model, segments = bind(config, params), jnp.ones_like(tokens)
+@functools.partial(jax.jit, static_argnums=3)
+def _logits(model: Transformer | Oracle, tokens: Array, is_prefix: Array, pattern: Pattern) -> Array:
+    segments = jnp.ones_like(tokens)
     return model.logits(model(tokens, document_positions(segments), pattern.layout(segments, is_prefix)))

@@ -24,7 +24,7 @@ def load(
     """Loads a model, with any adapters merged. A workdir needs neither its data nor a custom objective's code.
 
     Args:
-      model: a workdir, a Hugging Face folder or a hub id.
+      model: a workdir, a Hugging Face folder, a hub id, or an oracle such as `synthetic:markov`.
       step: which of a workdir's checkpoints; the newest by default.
       weights: `raw`, or `ema` for a workdir's moving average.
       dtype: `float32` or `bfloat16`. By default a run's `model.dtype`, or else `auto`.
@@ -38,13 +38,14 @@ def load_stored(stored: StoredModel, dtype: str | None, mesh: Mesh | None) -> La
     config, mesh = dataclasses.replace(stored.config, dtype=compute_dtype(asked)), make_mesh() if mesh is None else mesh
     return LanguageModel(
         config,
-        stored.read_params(mesh, config.dtype),
+        {} if stored.oracle else stored.read_params(mesh, config.dtype),
         stored.tokenizer,
         stored.pattern,
         mesh,
         decoding=decoding_defaults(stored.hub_config, stored.pattern),
         published=stored.published,
         first_tokens=stored.first_tokens,
+        oracle=stored.oracle,
     )
 
 

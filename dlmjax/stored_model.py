@@ -1,4 +1,4 @@
-"""Describes a MODEL, be it a workdir, a Hugging Face folder or a hub id, without reading its weights."""
+"""Describes a MODEL, be it a workdir, a Hugging Face folder, a hub id or an oracle, without reading its weights."""
 
 import dataclasses
 import functools
@@ -10,13 +10,15 @@ import jax.numpy as jnp
 from jax.sharding import Mesh
 from upath import UPath
 
+from dlmjax.data import synthetic
 from dlmjax.data.tokenizer import MissingTokenizer, Tokenizer
-from dlmjax.data.tokenizer_specs import TOKENIZER_FILES, has_tokenizer, read_tokenizer
+from dlmjax.data.tokenizer_specs import TOKENIZER_FILES, byte_tokenizer, has_tokenizer, read_tokenizer
 from dlmjax.errors import UsageError
 from dlmjax.hub import configs, reading
 from dlmjax.hub.tensors import tensor_places
 from dlmjax.models.config import ModelConfig
 from dlmjax.models.lora import merge_adapters, trained_part, with_part, without_adapters
+from dlmjax.models.oracle import Oracle
 from dlmjax.models.params import Params, abstract_params, param_shapes
 from dlmjax.models.weights import is_cast
 from dlmjax.paths import PathLike, as_path, download, is_hub_id, is_local, read_json_object
@@ -46,6 +48,7 @@ class StoredModel:
     first_tokens: tuple[int, ...] = ()
     published: bool = False
     """Whether dlmjax had no part in training it."""
+    oracle: Oracle | None = None
 
     def read_params(self, mesh: Mesh, dtype: str = "float32") -> Params:
         def held_as(path: jax.tree_util.KeyPath, weight: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
@@ -58,6 +61,8 @@ class StoredModel:
 def find_model(model: PathLike, step: int | None = None, weights: str = "raw") -> StoredModel:
     if weights not in ("raw", "ema"):
         raise UsageError(f"weights must be raw or ema; got {weights!r}.")
+    if synthetic.is_synthetic(str(model)):
+        return _from_source(str(model))
     path = as_path(model)
     if is_workdir(path):
         return _from_workdir(path, step, weights)
@@ -90,6 +95,18 @@ def _is_hub_folder(path: UPath) -> bool:
     """A workdir that has lost its run.json has a config.json too, but no weights beside it."""
     has_weights = any(path.glob("*.safetensors")) or not (path / "checkpoints").exists()
     return (path / "config.json").is_file() and has_weights
+
+
+def _from_source(name: str) -> StoredModel:
+    source, tokenizer = synthetic.parse(name).source, byte_tokenizer()
+    oracle = Oracle(source, tokenizer.vocab_size, tokenizer.eos_id, tokenizer.mask_id)
+
+    def read(like: Params) -> Params:
+        raise UsageError(f"{name} is an oracle, and has no weights. It can be sampled, evaluated and diagnosed.")
+
+    return StoredModel(
+        folder=as_path(name), config=oracle.config, pattern=Pattern(), tokenizer=tokenizer, read=read, oracle=oracle
+    )
 
 
 def _from_workdir(workdir: UPath, step: int | None, weights: str) -> StoredModel:
@@ -145,6 +162,8 @@ def _from_hub_folder(folder: UPath) -> StoredModel:
         if (config.mask_id is None and tokenizer.added_mask) or tokenizer.mask_id >= config.vocab_size:
             raise UsageError(f"{file} names no mask token that the model has. Set its mask_token_id.")
         config = dataclasses.replace(config, mask_id=tokenizer.mask_id)
+    if tokenizer.slack_id is not None and tokenizer.slack_id < config.vocab_size:
+        config = dataclasses.replace(config, slack_id=tokenizer.slack_id)
 
     stored, places = reading.list_tensors(folder), tensor_places(family, config, param_shapes(config))
     reading.check_tensors(folder, stored, places, family.tensors["head"] if config.tie_embeddings else None)

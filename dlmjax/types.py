@@ -58,3 +58,5 @@ class Context(NamedTuple):
     """Steps taken before this one."""
     state: Any = None
     """The objective's own state."""
+    slack_id: int | None = None
+    """Set if the model has a slack token, as it does for an objective that `uses_slack`."""

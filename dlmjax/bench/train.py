@@ -29,7 +29,7 @@ class TrainingWorkload:
         self.config = dataclasses.replace(workload.standard_model(vocab_size), experts=experts)
         self._rng = np.random.default_rng(0)
         optimizer, mesh = OptimizerSettings(), make_mesh(data=1)
-        context = Context(mask_id=vocab_size - 1, eos_id=vocab_size - 2, vocab_size=vocab_size)
+        context = Context(mask_id=vocab_size - 1, eos_id=vocab_size - 2, vocab_size=vocab_size, slack_id=0)
         self._trainer = Trainer(
             self.config,
             objective,

@@ -7,7 +7,7 @@ import sys
 from collections.abc import Sequence
 
 import dlmjax
-from dlmjax.cli import bench, evaluate, export, plan, prepare, sample, train
+from dlmjax.cli import bench, diagnose, evaluate, export, plan, prepare, sample, train
 from dlmjax.cli.hosts import add_host_arguments, on_every_host
 from dlmjax.errors import TrainingDiverged, UsageError
 
@@ -16,6 +16,7 @@ _COMMANDS = {
     "prepare": prepare,
     "sample": sample,
     "eval": evaluate,
+    "diagnose": diagnose,
     "export": export,
     "plan": plan,
     "bench": bench,

@@ -150,8 +150,19 @@ class PcdSettings(Group):
 class BlockSettings(Group):
     size: PositiveInt = 32
     earlier_sizes: tuple[tuple[PositiveInt, PositiveInt], ...] = ()
-    t_per_block: bool = True
+    t_per_block: bool | None = None
     pcd: bool = False
+
+
+class PaplSettings(Group):
+    alpha: NonNegativeFloat = 0.0
+    tau: PositiveFloat = 1.0
+    form: Literal["paper", "code"] = "paper"
+
+
+class CtcSettings(Group):
+    weight: NonNegativeFloat = 0.0
+    slack_ratio: Share | None = None
 
 
 class ObjectiveSettings(Group):
@@ -166,6 +177,9 @@ class ObjectiveSettings(Group):
     score_prompt: bool = False
     pcd: PcdSettings = PcdSettings()
     block: BlockSettings = BlockSettings()
+    position_bias: float = 0.0
+    papl: PaplSettings = PaplSettings()
+    ctc: CtcSettings = CtcSettings()
 
 
 class OptimizerSettings(Group):

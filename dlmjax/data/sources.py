@@ -1,12 +1,20 @@
 """A raw corpus: the user's inputs, resolved to files that can be read in order, in shards or in sample."""
 
 from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
 
 from upath import UPath
 
-from dlmjax.data import python_corpus
+from dlmjax.data import python_corpus, synthetic
 from dlmjax.data.files import find_files, format_of
 from dlmjax.data.readers import Piece, ReadOptions, read_file
+
+
+class _Generated(NamedTuple):
+    """A corpus that has no file."""
+
+    identity: str
+    read: Callable[[], Iterator[Piece]]
 
 
 class RawCorpus:
@@ -18,21 +26,23 @@ class RawCorpus:
     ) -> None:
         self.name = ", ".join(inputs)
         self.options = options or ReadOptions()
-        files = find_files([given for given in inputs if given != python_corpus.NAME], report)
+        generated = {given: part for given in inputs if (part := _generated(given))}
+        files = find_files([given for given in inputs if given not in generated], report)
         if self.options.format is None:
             for file in files:
                 format_of(file)  # Refuse now, and not after hours on the files before it.
-        self.parts: list[UPath | None] = [*([None] if python_corpus.NAME in inputs else []), *files]
-        """The files in order. None stands for the built-in corpus."""
+        self.parts: list[UPath | _Generated] = [*generated.values(), *files]
+        self.is_synthetic = all(map(synthetic.is_synthetic, inputs))
 
     def stamps(self) -> list[str]:
         """Describes each file by name, size and time, so that a change shows without reading it."""
-        return [python_corpus.identity() if part is None else _stamp(part) for part in self.parts]
+        return [part.identity if isinstance(part, _Generated) else _stamp(part) for part in self.parts]
 
     def sizes(self) -> list[tuple[str, int]]:
         """Describes each file in a way that is the same on every machine that has a copy."""
         return [
-            (python_corpus.identity(), 0) if part is None else (part.name, part.stat().st_size) for part in self.parts
+            (part.identity, 0) if isinstance(part, _Generated) else (part.name, part.stat().st_size)
+            for part in self.parts
         ]
 
     def pieces(self, shard: int = 0, shards: int = 1) -> Iterator[Piece]:
@@ -62,8 +72,17 @@ class RawCorpus:
                 if characters <= floor:
                     break
 
-    def _read(self, part: UPath | None) -> Iterator[Piece]:
-        return python_corpus.read_python_corpus() if part is None else read_file(part, self.options)
+    def _read(self, part: UPath | _Generated) -> Iterator[Piece]:
+        return part.read() if isinstance(part, _Generated) else read_file(part, self.options)
+
+
+def _generated(given: str) -> _Generated | None:
+    if synthetic.is_synthetic(given):
+        corpus = synthetic.parse(given)
+        return _Generated(repr(corpus), corpus.read)
+    return (
+        _Generated(python_corpus.identity(), python_corpus.read_python_corpus) if given == python_corpus.NAME else None
+    )
 
 
 def _stamp(file: UPath) -> str:

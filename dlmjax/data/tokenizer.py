@@ -1,5 +1,6 @@
 """A Hugging Face `tokenizers` tokenizer that is sure to have an EOS and a mask token."""
 
+import copy
 import functools
 import hashlib
 import itertools
@@ -15,7 +16,7 @@ from upath import UPath
 from dlmjax.errors import UsageError
 from dlmjax.paths import write_json, write_whole
 
-EOS, MASK = "<|endoftext|>", "<|mask|>"
+EOS, MASK, SLACK = "<|endoftext|>", "<|mask|>", "<SLACK>"
 
 _PROBE = "The 12345 naïve Cafés,\n\n\t  weren't 中文 \U0001f642 unbelievably_quick()."
 
@@ -44,6 +45,13 @@ class Tokenizer:
         self.eos_token, self.mask_token = eos_token, mask_token
         vocab: dict[str, int] = backend.get_vocab()
         self.eos_id, self.mask_id, self.vocab_size = vocab[eos_token], vocab[mask_token], max(vocab.values()) + 1
+        self.slack_id: int | None = self.special_ids.get(SLACK)
+
+    def with_slack(self) -> "Tokenizer":
+        """Returns one that also has CTC-S's slack token. No text becomes it, so prepared tokens stay valid."""
+        backend = copy.deepcopy(self._backend)
+        backend.add_special_tokens([SLACK])
+        return Tokenizer(backend, self.eos_token, self.mask_token, self._settings)
 
     def encode(self, text: str) -> list[int]:
         return self.encode_batch([text])[0].tolist()
@@ -74,7 +82,8 @@ class Tokenizer:
     @functools.cached_property
     def fingerprint(self) -> str:
         """Identifies the tokenizer by what it does, which a new library version's file layout keeps."""
-        behaviour = [sorted(self._backend.get_vocab().items()), self.eos_id, self.mask_id, self.encode(_PROBE)]
+        vocab = sorted(item for item in self._backend.get_vocab().items() if item[1] != self.slack_id)
+        behaviour = [vocab, self.eos_id, self.mask_id, self.encode(_PROBE)]
         return hashlib.sha256(json.dumps(behaviour).encode()).hexdigest()[:32]
 
     @functools.cached_property
@@ -146,7 +155,7 @@ class Tokenizer:
     def _is_bytes(self) -> bool:
         """Whether each id is its byte, in which case NumPy encodes a hundred times faster."""
         probe = _PROBE + "".join(map(chr, range(256))) + "e\u0301"
-        return self.vocab_size == 258 and (
+        return self.vocab_size == 258 + (self.slack_id is not None) and (
             self._backend.encode(probe, add_special_tokens=False).ids == list(probe.encode())
         )
 
@@ -185,3 +194,4 @@ class MissingTokenizer(Tokenizer):
         raise AttributeError(name)
 
     _is_bytes = False
+    slack_id = None

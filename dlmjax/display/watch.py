@@ -10,7 +10,7 @@ from rich.console import Console
 from rich.live import Live
 from rich.text import Text
 
-from dlmjax.data.tokenizer import Tokenizer
+from dlmjax.data.tokenizer import SLACK, Tokenizer
 from dlmjax.display.console import printable
 
 _MASK = "░"
@@ -62,7 +62,7 @@ class Watcher:
         ):
             ids = [token for _, token in run]
             piece = _MASK * len(ids) if style == "dim" else self._tokenizer.decode_after(ids[:1], ids)
-            text.append(printable(piece.replace(self._tokenizer.eos_token, "¶")), style)
+            text.append(printable(piece.replace(self._tokenizer.eos_token, "¶").replace(SLACK, "·")), style)
         if self._suffixes is not None:
             text.append(printable(self._suffixes[index][:_PROMPT_CHARACTERS]), "bold")
         return text

@@ -23,8 +23,8 @@ from dlmjax.data.rows import Rows
 from dlmjax.data.splits import PrefixSampler
 from dlmjax.errors import UsageError
 from dlmjax.language_model import LanguageModel
-from dlmjax.models.config import ModelConfig
-from dlmjax.models.params import Params, bind
+from dlmjax.models.oracle import Oracle
+from dlmjax.models.transformer import Transformer
 from dlmjax.parallel.sharding import shard_count
 from dlmjax.parallel.transfer import fetch, put_whole_rows
 from dlmjax.patterns import Pattern, document_positions, previous_outputs, two_streams
@@ -109,7 +109,7 @@ def continuation_bound(
         questions = [question for question, _ in group] + [blank] * (batch_size - len(group))
         stacked = put_whole_rows(Questions(*map(np.stack, zip(*questions, strict=True))), model.mesh)
         with jax.set_mesh(model.mesh):
-            nll = fetch(_token_nll(model.params, stacked, model.config, model.pattern)).astype(np.float64)
+            nll = fetch(_token_nll(model.network, stacked, model.config.mask_id, model.pattern)).astype(np.float64)
         for (question, key), answers in zip(group, nll, strict=False):
             tally.add(question, key, answers)
         progress(len(tally.losses), count * draws)
@@ -150,11 +150,12 @@ def _random_ranks(among: np.ndarray, segments: np.ndarray, rng: np.random.Genera
 
 
 @functools.partial(jax.jit, static_argnums=(2, 3))
-def _token_nll(params: Params, rows: Questions, config: ModelConfig, pattern: Pattern) -> Float[Array, "B L"]:
-    model = bind(config, params)
+def _token_nll(
+    model: Transformer | Oracle, rows: Questions, mask_id: int | None, pattern: Pattern
+) -> Float[Array, "B L"]:
     tokens, segments, is_prefix, scored = map(jnp.asarray, rows)
     positions = document_positions(segments)
-    inputs = tokens if pattern.attention == "causal" else jnp.where(scored, config.mask_id or 0, tokens)
+    inputs = tokens if pattern.attention == "causal" else jnp.where(scored, mask_id or 0, tokens)
     layout = pattern.layout(segments, is_prefix)
     if pattern.has_blocks:  # Each block is bounded given the clean blocks before it, as it is decoded.
         hidden = model(*two_streams(inputs, tokens, positions, layout))[:, : tokens.shape[1]]

@@ -26,6 +26,7 @@ _KINDS: dict[str, Any] = {
     "dlmjax": dict,
     "layer_types": list[str],
     "mask_token_id": pydantic.NonNegativeInt,
+    "slack_token_id": pydantic.NonNegativeInt,
     "eos_token_id": pydantic.NonNegativeInt | list[pydantic.NonNegativeInt],
 }
 
@@ -61,6 +62,7 @@ def read_config(config: Mapping[str, Any], file: str) -> ModelConfig:
 
     fields = {**family.implied, **_read_keys(family.keys, given)}
     fields |= {"rope_theta": rope["rope_theta"], "mask_id": given.get("mask_token_id")}
+    fields["slack_id"] = given.get("slack_token_id")
     if rope_type == "llama3":
         fields["rope_scaling"] = _read_keys(_SCALING_KEYS, rope)
     if family.expert_keys:
@@ -100,6 +102,8 @@ def write_config(
     config |= {key: getattr(model.experts, field) for field, key in family.expert_keys.items()}
     if model.mask_id is not None:
         config["mask_token_id"] = model.mask_id
+    if model.slack_id is not None:
+        config["slack_token_id"] = model.slack_id
 
     written = read_config(config, "The exported config")
     how = {name: getattr(model, name) for name in ("dtype", "scan", "remat", "attention_kernel")}

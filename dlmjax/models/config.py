@@ -64,6 +64,8 @@ class ModelConfig:
     vocab_size: int
     mask_id: int | None
     """The token that the head gives no probability. An autoregressive model may have none."""
+    slack_id: int | None = None
+    """The token that stands for nothing, and that decoding drops, in a model trained with CTC-S."""
     context_length: int
     """The longest canvas that decoding accepts."""
     layers: int

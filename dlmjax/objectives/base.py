@@ -31,3 +31,5 @@ class Objective(NamedTuple):
     """Advances the state once a step, from the summed terms. A skipped step leaves it alone."""
     pattern: Pattern | None = None
     """How to decode and evaluate the trained model. By default it is read off the first view's layout."""
+    uses_slack: bool = False
+    """Asks for a slack token, as `context.slack_id`, and for unpacked rows."""

@@ -13,7 +13,7 @@ def block(
     size: int = 32,
     *,
     earlier_sizes: Sequence[tuple[int, int]] = (),
-    t_per_block: bool = True,
+    t_per_block: bool | None = None,
     pcd: bool = False,
     **options: Any,
 ) -> Objective:
@@ -22,7 +22,8 @@ def block(
     Args:
       size: the block size, which the checkpoint records for decoding.
       earlier_sizes: a schedule that leads up to it, as (until step, size) pairs in order.
-      t_per_block: draw t for each block, as BD3-LM does, and not for each row, as LLaDA2 does.
+      t_per_block: draw t for each block, as BD3-LM does, and not for each row, as LLaDA2 does. By default
+        yes, but with CTC-S, which needs one t a row.
       pcd: start the blocks after a clean, causal prefix that gets the next-token loss.
       **options: those of `masked` or of `pcd`.
 

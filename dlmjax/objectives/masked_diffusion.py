@@ -7,6 +7,8 @@ from dlmjax.corruption import Schedule, linear
 from dlmjax.corruption.masking import T_RANGE
 from dlmjax.errors import UsageError
 from dlmjax.objectives.base import Objective
+from dlmjax.objectives.ctc import Ctc
+from dlmjax.objectives.papl import Papl
 from dlmjax.objectives.recipe import Blocks, Roles, denoising
 from dlmjax.patterns import Pattern
 from dlmjax.types import Batch
@@ -18,6 +20,9 @@ def masked(
     t_range: tuple[float, float] = T_RANGE,
     weighted: bool = True,
     shift: bool = False,
+    position_bias: float = 0.0,
+    papl: Papl | None = None,
+    ctc: Ctc | None = None,
     blocks: Blocks | None = None,
 ) -> Objective:
     """Masks each token with probability m(t), and scores Σ m'(t)/m(t) · CE over the maskable tokens.
@@ -30,6 +35,9 @@ def masked(
       t_range: t is uniform in this range.
       weighted: if off, the loss is the plain mean over masked tokens, and no longer a bound.
       shift: read position i from output i - 1, as Dream does.
+      position_bias: mask a document's later positions more often, by up to this much in log-odds.
+      papl: weigh masked tokens as a planner would choose them.
+      ctc: insert slack, and add the CTC-S loss.
       blocks: set by `block`.
 
     >>> masked(shift=True).pattern
@@ -44,6 +52,9 @@ def masked(
         schedule=schedule or linear(),
         t_range=t_range,
         weighted=weighted,
+        position_bias=position_bias,
+        papl=papl,
+        ctc=ctc,
     )
 
 

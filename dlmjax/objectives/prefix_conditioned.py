@@ -11,7 +11,9 @@ from dlmjax.corruption import Schedule, linear
 from dlmjax.corruption.masking import T_RANGE
 from dlmjax.errors import UsageError
 from dlmjax.objectives.base import Objective
+from dlmjax.objectives.ctc import Ctc
 from dlmjax.objectives.masked_diffusion import masked_roles
+from dlmjax.objectives.papl import Papl
 from dlmjax.objectives.recipe import Blocks, Roles, denoising
 from dlmjax.patterns import Pattern, count_before, document_starts
 from dlmjax.types import Batch
@@ -33,6 +35,9 @@ def pcd(
     diffusion_weight: float = 1.0,
     window: int | None = None,
     mix: Mapping[str, float] | None = None,
+    position_bias: float = 0.0,
+    papl: Papl | None = None,
+    ctc: Ctc | None = None,
     blocks: Blocks | None = None,
 ) -> Objective:
     """Trains on a clean, causal prefix and a masked continuation, which is what generation will see.
@@ -42,7 +47,7 @@ def pcd(
     The prefix is `batch.is_prefix`. An empty one gives `masked`, and a whole document gives `ar`.
 
     Args:
-      schedule, t_range, weighted: as in `masked`.
+      schedule, t_range, weighted, position_bias, papl, ctc: as in `masked`.
       clean_prefix, causal_prefix, next_token_labels: the paper's three changes, to ablate one by one.
       predict_boundary: the prefix's last position also predicts the continuation's first token. That
         token is then scored twice, and the loss is no longer a tight bound.
@@ -67,6 +72,12 @@ def pcd(
     if window is not None and window < 1:
         raise UsageError(f"window must be at least 1; got {window}.")
     odds = _mixing_odds({"pcd": 1.0} if mix is None else mix)
+    if (position_bias or papl or ctc) and (odds[2] == 1 or diffusion_weight == 0):
+        raise UsageError(
+            "Position bias, PAPL and CTC-S change the denoising loss, and this mix or diffusion_weight leaves none."
+        )
+    if ctc and window is not None:
+        raise UsageError("A window fixes the continuation's width, which leaves CTC-S no room for slack. Unset it.")
 
     def pcd_roles(batch: Batch) -> Roles:
         prefix = (batch.is_prefix | batch.is_prompt) & (batch.segments > 0)
@@ -110,6 +121,9 @@ def pcd(
         schedule=schedule or linear(),
         t_range=t_range,
         weighted=weighted,
+        position_bias=position_bias,
+        papl=papl,
+        ctc=ctc,
         ar_weight=ar_weight,
         diffusion_weight=diffusion_weight,
         blocks=blocks,

@@ -3,6 +3,7 @@
 from dlmjax.sampling.options import Decoding
 from dlmjax.sampling.planners import Planner, Step, take_best
 from dlmjax.sampling.results import Progress, Sample, Trace
+from dlmjax.sampling.shift import Shift
 from dlmjax.sampling.tokens import Candidates
 
-__all__ = ["Candidates", "Decoding", "Planner", "Progress", "Sample", "Step", "Trace", "take_best"]
+__all__ = ["Candidates", "Decoding", "Planner", "Progress", "Sample", "Shift", "Step", "Trace", "take_best"]

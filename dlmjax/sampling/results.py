@@ -1,7 +1,8 @@
 """What decoding hands to users: samples, their traces, and a hook's view of a step."""
 
 import dataclasses
-from typing import Literal, NamedTuple
+from collections.abc import Sequence
+from typing import Any, Literal, NamedTuple
 
 from jaxtyping import Array, Bool, Int
 
@@ -11,7 +12,7 @@ class Trace:
     """How a sample came about. Each list has an entry for each of its tokens, as of its last commit."""
 
     step: list[int]
-    """Counted from 0 over all blocks."""
+    """Counted from 0 over all blocks, and -1 for a token that no step drew, such as one that a hook put there."""
     confidence: list[float]
     entropy: list[float]
     """Of the model's prediction for that position, in nats."""
@@ -30,6 +31,21 @@ class Sample:
     finish_reason: Literal["eos", "length", "stop"]
     text: str = ""
     trace: Trace | None = None
+    slack: int | None = None
+    """The slack tokens that were dropped from it, if the model has any."""
+
+    def only(self, kept: Sequence[int]) -> "Sample":
+        """Keeps the tokens at these places, and their entries in the trace."""
+        fields = vars(self.trace).items() if self.trace else ()
+        lists: dict[str, Any] = {name: [row[at] for at in kept] for name, row in fields if isinstance(row, list)}
+        trace = self.trace and dataclasses.replace(self.trace, **lists)
+        return dataclasses.replace(self, tokens=[self.tokens[at] for at in kept], trace=trace)
+
+    def without_slack(self, slack_id: int | None) -> "Sample":
+        if slack_id is None:
+            return self
+        kept = [at for at, token in enumerate(self.tokens) if token != slack_id]
+        return dataclasses.replace(self.only(kept), slack=len(self.tokens) - len(kept))
 
 
 class Progress(NamedTuple):

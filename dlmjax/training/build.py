@@ -11,7 +11,7 @@ from dlmjax.config.settings import ExpertSettings, ModelSettings, ObjectiveSetti
 from dlmjax.errors import UsageError
 from dlmjax.loading import compute_dtype
 from dlmjax.models.config import ExpertConfig, LoraConfig, ModelConfig
-from dlmjax.models.conversion import with_mask_token
+from dlmjax.models.conversion import with_tokens
 from dlmjax.parallel.mesh import make_mesh
 from dlmjax.parallel.sharding import shard_count
 from dlmjax.training.optimizer import make_optimizer, make_schedule
@@ -19,7 +19,7 @@ from dlmjax.training.step import Trainer
 from dlmjax.types import Context
 
 _NOT_ARCHITECTURE = ("dtype", "scan", "remat", "attention_kernel", "context_length")
-_NOISE_KEYS = ("schedule", "power", "t_range", "weighted")
+_NOISE_KEYS = ("schedule", "power", "t_range", "weighted", "position_bias", "papl", "ctc")
 _KEYS_READ_BY = {
     "pcd": (*_NOISE_KEYS, "score_prompt", "pcd"),
     "masked": (*_NOISE_KEYS, "shift"),
@@ -71,7 +71,9 @@ def build_model_config(settings: Settings, tokenizer: Vocabulary, source: ModelC
             "Give the model's own tokenizer, with the mask_token named in its tokenizer_config.json."
         )
     if config.mask_id is None and settings.objective.name != "ar":
-        config = with_mask_token(config, tokenizer.mask_id)
+        config = with_tokens(config, mask_id=tokenizer.mask_id)
+    if config.slack_id is None and tokenizer.slack_id is not None:
+        config = with_tokens(config, slack_id=tokenizer.slack_id)
     # A model with no mask token needs no row for the one that every tokenizer is given.
     needed = tokenizer.vocab_size - (config.mask_id is None and tokenizer.mask_id == tokenizer.vocab_size - 1)
     if config.vocab_size < needed:
@@ -147,6 +149,11 @@ def build_objective(settings: ObjectiveSettings) -> objectives.Objective:
     if settings.shift and settings.name != "masked":
         raise UsageError(f"Only the masked objective can be shifted, not {settings.name}. Unset objective.shift.")
     if settings.name == "ar":
+        if settings.position_bias or settings.papl.alpha or settings.ctc.weight or settings.ctc.slack_ratio:
+            raise UsageError(
+                "objective.position_bias, papl and ctc change how masks are drawn and scored, and the ar objective "
+                "has none. Unset them, or choose masked, pcd or block."
+            )
         return objectives.ar(score_prompt=settings.score_prompt)
     schedules = {
         "linear": corruption.linear(),
@@ -159,6 +166,7 @@ def build_objective(settings: ObjectiveSettings) -> objectives.Objective:
         "weighted": settings.weighted,
     }
     try:
+        noise |= _methods(settings)
         if settings.name == "masked":
             return objectives.masked(shift=settings.shift, **noise)
         pcd = {"score_prompt": settings.score_prompt, **settings.pcd.model_dump()}
@@ -167,6 +175,16 @@ def build_objective(settings: ObjectiveSettings) -> objectives.Objective:
         return objectives.pcd(**pcd, **noise)
     except UsageError as error:
         raise UsageError(f"In the config's objective group: {error}") from None
+
+
+def _methods(settings: ObjectiveSettings) -> dict[str, Any]:
+    """A method of strength 0 is left out, so that it costs nothing and adds no token."""
+    papl, ctc = settings.papl, settings.ctc
+    return {
+        "position_bias": settings.position_bias,
+        "papl": objectives.Papl(**papl.model_dump()) if papl.alpha else None,
+        "ctc": objectives.Ctc(**ctc.model_dump(exclude_none=True)) if ctc.weight or ctc.slack_ratio else None,
+    }
 
 
 def build_trainer(
@@ -193,4 +211,5 @@ def ignored_objective_keys(settings: ObjectiveSettings) -> list[str]:
     defaults, read = flatten(ObjectiveSettings().model_dump()), ("name", *_KEYS_READ_BY[settings.name])
     read += _KEYS_READ_BY["pcd"] if settings.name == "block" and settings.block.pcd else ()
     changed = (key for key, value in flatten(settings.model_dump()).items() if value != defaults[key])
+    read = tuple(key for key in read if key != "papl" or settings.papl.alpha)
     return [f"objective.{key}" for key in changed if key.partition(".")[0] not in read]

@@ -107,6 +107,7 @@ def set_up(settings: Settings, workdir: UPath, report: Report) -> Run:
     )
     # A run that began from another model keeps its architecture, in its forks too, whatever the model keys say.
     inherited = source.config if source else earlier.model if earlier and earlier.inherited else None
+    data_tokenizer, tokenizer = tokenizer, tokenizer.with_slack() if objective.uses_slack else tokenizer
     model = build.build_model_config(settings, tokenizer, inherited)
     if inherited:
         settings = build.with_model_keys(settings, model)
@@ -122,14 +123,19 @@ def set_up(settings: Settings, workdir: UPath, report: Report) -> Run:
     # A cache_dir may be shared with other runs, so nothing is ever removed from one.
     own_cache = stored and not settings.data.cache_dir and hosts.is_leader()
     with _new_entries_removed_on_error(cache) if own_cache else contextlib.nullcontext():
-        corpora = open_corpora(settings.data, train_sources, valid_sources, tokenizer, cache, report)
+        corpora = open_corpora(settings.data, train_sources, valid_sources, data_tokenizer, cache, report)
         if stored and corpora.fingerprint != stored.data:
             paths = ", ".join(stored.config["data"]["train"])
             change = f"data.train: the tokens to train on are not those of {paths} as it was, less any held out"
             resume.refuse_changes(workdir, "other data", [change])
 
+    if objective.uses_slack and settings.data.pack and not all(part.store.pairs for part in corpora.selections):
+        raise UsageError(
+            "CTC-S inserts slack into a row's one response, and a packed row has no room between its documents. "
+            "Set data.pack=False."
+        )
     stream = row_stream(corpora.train, settings.data.weights, prefixes, settings.seed)
-    context = Context(tokenizer.mask_id, tokenizer.eos_id, tokenizer.vocab_size)
+    context = Context(tokenizer.mask_id, tokenizer.eos_id, tokenizer.vocab_size, slack_id=model.slack_id)
     trainer = build.build_trainer(settings, model, objective, context, mesh)
     pattern = objective.pattern
     if pattern is None or settings.objective.name == "custom":

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 from dlmjax import corruption, objectives
+from dlmjax.corruption.position_bias import position_biased
 from dlmjax.objectives import recipe
 from dlmjax.types import Batch, Context
 from tests import oracle
@@ -58,6 +59,23 @@ def test_masked_diffusion_is_tight(monkeypatch, schedule, prompt):
 def test_pcd_is_tight_given_the_first_token(monkeypatch, schedule, prefix):
     loss = integrated_loss(monkeypatch, objectives.pcd(schedule=SCHEDULES[schedule]), prefix, is_prompt=False)
     assert loss == pytest.approx(nll_given(min(prefix, 1)), rel=1e-4)
+
+
+@pytest.mark.parametrize("schedule", SCHEDULES)
+@pytest.mark.parametrize("bias", [0, 1, 3])
+@pytest.mark.parametrize(("make", "prefix"), [(objectives.masked, 0), (objectives.pcd, 1)])
+def test_position_bias_keeps_the_bound_tight(monkeypatch, schedule, bias, make, prefix):
+    objective = make(schedule=SCHEDULES[schedule], position_bias=bias)
+    assert integrated_loss(monkeypatch, objective, prefix, is_prompt=False) == pytest.approx(
+        nll_given(prefix), rel=1e-4
+    )
+
+
+@pytest.mark.parametrize("bias", [1, 3])
+def test_position_bias_with_the_plain_weight_is_not_tight(monkeypatch, bias):
+    monkeypatch.setattr(recipe, "position_biased", lambda *given: (position_biased(*given)[0], given[1]))
+    loss = integrated_loss(monkeypatch, objectives.masked(position_bias=bias), 0, is_prompt=False)
+    assert loss != pytest.approx(nll_given(0), rel=0.01)
 
 
 def test_pcd_leaves_a_prompt_unscored(monkeypatch):

@@ -1,0 +1,48 @@
+"""Times what position bias, PAPL and CTC-S add to a PCD step of the standard workload, in turns."""
+
+import argparse
+import json
+import statistics
+
+from jaxtyping import PRNGKeyArray
+
+from dlmjax import Batch, Context, Objective, View, objectives
+from dlmjax.bench import train, workload
+from dlmjax.cli.huge_pages import restart_with_huge_pages
+
+
+def slack_with_the_head_everywhere() -> Objective:
+    """CTC-S's rows, with cross-entropy alone but at every position of the response."""
+    base = objectives.pcd(ctc=objectives.Ctc(weight=0))
+
+    def corrupt(key: PRNGKeyArray, batch: Batch, context: Context) -> View:
+        view = base.corrupt(key, batch, context)
+        return view._replace(weights=view.weights + 1e-4 * view.extras["alignment"].positions)
+
+    return base._replace(corrupt=corrupt)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--repeats", type=int, default=16)
+    arms = {
+        "pcd": objectives.pcd(),
+        "position_bias": objectives.pcd(position_bias=1.0),
+        "papl": objectives.pcd(papl=objectives.Papl()),
+        "head_everywhere": slack_with_the_head_everywhere(),
+        "ctc": objectives.pcd(ctc=objectives.Ctc()),
+    }
+    steps = {name: train.TrainingWorkload(objective) for name, objective in arms.items()}
+    times = workload.time_in_turns(steps, parser.parse_args().repeats, warmup=2)
+    # Each turn gives every arm the same rows and times, so a ratio is taken within turns.
+    ratios = {
+        f"{arm}_over_{base}": statistics.median(own / other for own, other in zip(times[arm], times[base], strict=True))
+        for arm, base in (("position_bias", "pcd"), ("papl", "pcd"), ("ctc", "head_everywhere"), ("ctc", "pcd"))
+    }
+    seconds = {name: statistics.mean(own) for name, own in times.items()}
+    print(json.dumps({"seconds_per_step": seconds} | ratios | workload.machine(), indent=2))
+
+
+if __name__ == "__main__":
+    restart_with_huge_pages()
+    main()

@@ -1,0 +1,93 @@
+"""Measure the gaps between how a masked model was trained and how it is decoded."""
+
+import argparse
+import functools
+from pathlib import Path
+from typing import Any
+
+from dlmjax.cli.common import (
+    READ_OPTIONS,
+    add_json_argument,
+    add_model_arguments,
+    add_reading_arguments,
+    given,
+    positive,
+    print_json,
+)
+from dlmjax.errors import UsageError
+
+_PROTOCOL = ("seq_len", "max_rows", "draws", "span", "steps", "tau", "temperature", "measures", "seed", "batch_size")
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_model_arguments(parser)
+    parser.add_argument("others", nargs="*", metavar="MODEL", help="more models, to show side by side")
+    flag = parser.add_argument
+    flag("--data", nargs="+", required=True, metavar="FILE", help="files, a prepared folder or a synthetic source")
+    flag("--out", metavar="DIR", help="for diagnosis.json and report.html (default: runs/diagnosis/NAME)")
+    flag(
+        "--measures",
+        type=lambda text: tuple(text.split(",")),
+        metavar="A,B",
+        help="of prompt_gap, entropy_gap, planner_gap and shift (default: all)",
+    )
+    flag("--seq-len", type=positive, metavar="N", help="default: the shortest that the models were trained on, or 256")
+    flag("--max-rows", type=positive, metavar="N", help="documents (default: 128)")
+    flag("--draws", type=positive, metavar="N", help="masks or positions for each (default: 2)")
+    flag("--span", type=positive, metavar="N", help="tokens that the P-ELBO bounds and the trace follows (default: 16)")
+    flag("--steps", type=positive, metavar="N", help="in which a future is generated (default: 32)")
+    flag("--tau", type=float, metavar="T", help="the soft-greedy planner's temperature (default: 1)")
+    flag("--temperature", type=float, metavar="T", help="for decoding under shifts (default: 0)")
+    flag("--seed", type=int)
+    flag("--batch-size", type=positive, metavar="N")
+    add_reading_arguments(parser)
+    add_json_argument(parser)
+
+
+def run(args: argparse.Namespace) -> None:
+    from dlmjax.data.readers import ReadOptions
+    from dlmjax.display.console import Terminal, printable
+    from dlmjax.display.report import headlines, render_report
+    from dlmjax.evaluation.diagnostics.documents import Protocol
+    from dlmjax.evaluation.diagnostics.run import DEFAULT_SEQ_LEN, Diagnosis
+    from dlmjax.loading import load_stored
+    from dlmjax.parallel.mesh import make_mesh
+    from dlmjax.paths import as_path, write_json, write_whole
+    from dlmjax.stored_model import find_model
+
+    def find(name: str) -> Any:
+        # Among several models, a step or a moving average can be meant only for the workdirs.
+        chooses = not args.others or (as_path(name) / "run.json").exists()
+        return find_model(name, args.step, args.weights) if chooses else find_model(name)
+
+    stored = {name: find(name) for name in (args.model, *args.others)}
+    trained = [model.run_config["data"] for model in stored.values() if model.run_config]
+    seq_len = min(
+        min((data["seq_len"] for data in trained), default=DEFAULT_SEQ_LEN),
+        *(model.config.context_length for model in stored.values()),
+    )
+    as_trained = {key: trained[0][key] for key in READ_OPTIONS if key != "format"} if trained else {}
+    terminal, protocol = Terminal(), Protocol(**{"seq_len": seq_len} | given(args, _PROTOCOL))
+    diagnosis = Diagnosis(args.data, ReadOptions(**as_trained | given(args, READ_OPTIONS)), protocol, terminal)
+    diagnosis.check(
+        {name: (model.pattern, model.config.context_length, model.oracle) for name, model in stored.items()}
+    )
+    out = as_path(args.out or f"runs/diagnosis/{Path(args.model).name.replace(':', '_')}")
+    if out.exists() and not out.is_dir():
+        raise UsageError(f"--out {out} is a file. Give a folder.")
+    out.mkdir(parents=True, exist_ok=True)
+
+    mesh = make_mesh(fsdp=args.fsdp, tensor=args.tensor)
+    result = diagnosis.run(
+        {name: functools.partial(load_stored, model, args.dtype, mesh) for name, model in stored.items()}
+    )
+    for entry in result["models"]:
+        if entry["name"] in stored and (step := stored[entry["name"]].step) is not None:
+            entry |= {"step": step, "weights": args.weights}
+    write_json(out / "diagnosis.json", result)
+    write_whole(out / "report.html", render_report(result))
+    if args.json:
+        print_json(result)
+    else:
+        print(printable(headlines(result)))
+    terminal.say(f"Wrote {out / 'report.html'} and diagnosis.json beside it.")

@@ -1,0 +1,136 @@
+"""Puts the same questions to several models, and to the data's oracle if it has one."""
+
+import dataclasses
+import functools
+import itertools
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+import dlmjax
+from dlmjax.data import synthetic
+from dlmjax.data.datasets import Source, find_source
+from dlmjax.data.readers import ReadOptions
+from dlmjax.data.tokenizer_specs import byte_tokenizer
+from dlmjax.display.console import Terminal
+from dlmjax.errors import UsageError, suggestion
+from dlmjax.evaluation.diagnostics.documents import Protocol, draw_documents
+from dlmjax.evaluation.diagnostics.entropy_gap import entropy_gap
+from dlmjax.evaluation.diagnostics.estimates import summarize
+from dlmjax.evaluation.diagnostics.planner_gap import planner_gap
+from dlmjax.evaluation.diagnostics.probe import Probe
+from dlmjax.evaluation.diagnostics.prompt_gap import prompt_gap
+from dlmjax.evaluation.diagnostics.shift_sensitivity import shift_sensitivity
+from dlmjax.language_model import LanguageModel
+from dlmjax.models.oracle import Oracle
+from dlmjax.parallel.mesh import make_mesh
+from dlmjax.paths import PathLike
+from dlmjax.patterns import Pattern
+
+FORMAT_VERSION = 1
+DEFAULT_SEQ_LEN = 256
+
+_MEASURES = {
+    "prompt_gap": prompt_gap,
+    "entropy_gap": entropy_gap,
+    "planner_gap": planner_gap,
+    "shift": shift_sensitivity,
+}
+
+
+def diagnose(
+    models: LanguageModel | Mapping[str, LanguageModel], data: PathLike, *, quiet: bool = False, **protocol: Any
+) -> dict[str, Any]:
+    """Measures the prompt gap, the entropy gap, the planner gap and the sensitivity to shifts.
+
+    Args:
+      models: one, or several by name. An autoregressive one among them serves as the yardstick.
+      data: files, a prepared folder or a synthetic source.
+      quiet: print nothing.
+      **protocol: the flags of `dlmjax diagnose`, such as `max_rows` and `measures`.
+
+    Returns what the command writes as JSON; see docs/diagnostics.md.
+    """
+    named = dict(models) if isinstance(models, Mapping) else {"model": models}
+    known = [field.name for field in dataclasses.fields(Protocol)]
+    if unknown := sorted(protocol.keys() - known):
+        raise UsageError(f"Unknown argument {unknown[0]}. {suggestion(unknown[0], known)}")
+    seq_len = min([DEFAULT_SEQ_LEN, *(model.config.context_length for model in named.values())])
+    diagnosis = Diagnosis([str(data)], ReadOptions(), Protocol(**{"seq_len": seq_len} | protocol), Terminal(quiet))
+    diagnosis.check({name: (model.pattern, model.config.context_length, model.oracle) for name, model in named.items()})
+    return diagnosis.run({name: functools.partial(named.__getitem__, name) for name in named})
+
+
+class Diagnosis:
+    def __init__(self, data: Sequence[str], options: ReadOptions, protocol: Protocol, terminal: Terminal) -> None:
+        self._protocol, self._terminal, self._oracle = protocol, terminal, None
+        if len(data) == 1 and synthetic.is_synthetic(data[0]):
+            tokenizer = byte_tokenizer()
+            self._oracle = Oracle(
+                synthetic.parse(data[0]).source, tokenizer.vocab_size, tokenizer.eos_id, tokenizer.mask_id
+            )
+            # A model has seen draw 0 of the source that it was trained on.
+            data = [data[0] + ":draw=1" * (":draw=" not in data[0])]
+            options = dataclasses.replace(options, chat_template=False)
+        self._data = list(data)
+        self._sources: list[Source] = [find_source(path, options, terminal.say) for path in data]
+
+    def check(self, models: Mapping[str, tuple[Pattern, int, Oracle | None]]) -> None:
+        """Takes each model's pattern, context and oracle, so that a mistake shows before any weights are read."""
+        if all(pattern.attention == "causal" for pattern, _, _ in models.values()):
+            raise UsageError(
+                "An autoregressive model has none of these gaps. Give it beside a masked one, as a yardstick."
+            )
+        for name, (_, context, oracle) in models.items():
+            if context < self._protocol.seq_len:
+                raise UsageError(f"seq_len={self._protocol.seq_len} passes the context of {name}, {context}. Lower it.")
+            if oracle not in (None, self._oracle):
+                raise UsageError(f"{name} is the oracle of one source. Give that same source as the data.")
+
+    def run(self, loaders: Mapping[str, Callable[[], LanguageModel]]) -> dict[str, Any]:
+        """Holds one model at a time."""
+        results = [self._measure(name, load()) for name, load in loaders.items()]
+        if self._oracle and not any(result["role"] == "oracle" for result in results):
+            oracle = self._oracle
+            model = LanguageModel(oracle.config, {}, byte_tokenizer(), Pattern(), make_mesh(), oracle=oracle)
+            results.append(self._measure("oracle", model))
+        _add_excess(result for result in results if "entropy_gap" in result)
+        settings = dataclasses.asdict(self._protocol) | {"data": self._data, "dlmjax": dlmjax.__version__}
+        return {"format_version": FORMAT_VERSION, "settings": settings, "models": summarize(results)}
+
+    def _measure(self, name: str, model: LanguageModel) -> dict[str, Any]:
+        protocol, is_causal = self._protocol, model.pattern.attention == "causal"
+        documents, sha256 = draw_documents(self._sources, model.tokenizer, protocol, self._terminal.say)
+        oracle = self._oracle if model.tokenizer.fingerprint == byte_tokenizer().fingerprint else None
+        result = {
+            "name": name,
+            "role": "oracle" if model.oracle else "yardstick" if is_causal else "model",
+            "pattern": vars(model.pattern),
+            "slack": model.config.slack_id is not None,
+            "dtype": model.config.dtype,
+            "tokenizer": model.tokenizer.fingerprint,
+            "data_sha256": sha256,
+            "rows": len(documents.tokens),
+        }
+        with self._terminal.progress() as show:
+            for measure in protocol.measures:
+                if measure == "entropy_gap" or not is_causal:
+                    on_pass = _counter(show, f"{name}: {measure.replace('_', ' ')}")
+                    result[measure] = _MEASURES[measure](
+                        Probe(model, protocol.batch_size, oracle, on_pass), documents, protocol
+                    )
+        return result
+
+
+def _counter(show: Callable[[float | None, str], None], label: str) -> Callable[[], None]:
+    passes = itertools.count(1)
+    return lambda: show(None, f"{label}, pass {next(passes):,}")
+
+
+def _add_excess(results: Iterable[dict[str, Any]]) -> None:
+    """Pairs each model's prefix-only NLL with the oracle's, or else an autoregressive model's, on the same tokens."""
+    ranked = sorted(results, key=lambda result: ["oracle", "yardstick", "model"].index(result["role"]))
+    for result in ranked:
+        best = next(other for other in ranked if other["tokenizer"] == result["tokenizer"])
+        if best is not result and best["role"] != "model":
+            masked = result["entropy_gap"]["masked"]
+            masked |= {"excess": masked["nll"] - best["entropy_gap"]["masked"]["nll"], "excess_over": best["name"]}
