@@ -67,7 +67,7 @@ def run(args: argparse.Namespace) -> None:
         *(model.config.context_length for model in stored.values()),
     )
     as_trained = {key: trained[0][key] for key in READ_OPTIONS if key != "format"} if trained else {}
-    terminal, protocol = Terminal(), Protocol(**{"seq_len": seq_len} | given(args, _PROTOCOL))
+    terminal, protocol = Terminal(), Protocol(**given(args, _PROTOCOL) | {"seq_len": args.seq_len or seq_len})
     diagnosis = Diagnosis(args.data, ReadOptions(**as_trained | given(args, READ_OPTIONS)), protocol, terminal)
     diagnosis.check(
         {name: (model.pattern, model.config.context_length, model.oracle) for name, model in stored.items()}

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
-from dlmjax.types import Batch, Context
+from dlmjax.types import Batch
 
 
 class Response(NamedTuple):
@@ -18,7 +18,7 @@ class Response(NamedTuple):
 
 
 def insert_slack(
-    key: PRNGKeyArray, batch: Batch, free: Bool[Array, "B L"], ratio: Float[Array, "B"], context: Context
+    key: PRNGKeyArray, batch: Batch, free: Bool[Array, "B L"], ratio: Float[Array, "B"], slack_id: int, eos_id: int
 ) -> tuple[Batch, Response]:
     """Puts n = min(floor(ratio · R), room) slack tokens into distinct gaps, chosen uniformly among the R + 1.
 
@@ -30,13 +30,13 @@ def insert_slack(
 
     def insert(row: Array, tokens: Array, segments: Array, free: Array, ratio: Array) -> tuple[Array, Array, Response]:
         document = segments[jnp.max(columns * (segments > 0))]
-        response = _measure(tokens == context.eos_id, free & (segments == document), ratio)
+        response = _measure(tokens == eos_id, free & (segments == document), ratio)
         # Gap g lies just before column g.
         is_gap = (columns >= response.start) & (columns <= response.start + response.length)
         draws = jnp.where(is_gap, jax.random.uniform(jax.random.fold_in(key, row), (width,)), 2.0)
         chosen = jnp.argsort(jnp.argsort(draws)) < response.slack
         moved_to = columns + jnp.cumsum(chosen)
-        slack = jnp.full_like(tokens, context.slack_id).at[moved_to].set(tokens, mode="drop")
+        slack = jnp.full_like(tokens, slack_id).at[moved_to].set(tokens, mode="drop")
         return slack, jnp.full_like(segments, document).at[moved_to].set(segments, mode="drop"), response
 
     tokens, segments, response = jax.vmap(insert)(jnp.arange(rows), batch.tokens, batch.segments, free, ratio)

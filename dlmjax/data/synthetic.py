@@ -44,7 +44,7 @@ def parse(name: str) -> SyntheticCorpus:
     kind, *options = name.removeprefix(_PREFIX).split(":")
     if kind not in _KINDS:
         raise UsageError(f"{name}: there is no such source. {suggestion(kind, _KINDS)}")
-    own = {field.name: field.default for field in dataclasses.fields(_KINDS[kind])}
+    own: dict[str, Any] = {field.name: field.default for field in dataclasses.fields(_KINDS[kind])}
     values = own | {"documents": SyntheticCorpus.documents, "draw": 0}
     for key, _, text in (option.partition("=") for option in options):
         if key not in values:

@@ -20,7 +20,8 @@ _PREFIX_WIDTHS = 4
 class Denoiser(Protocol):
     """What decoding calls. `IncrementalTransformer` documents it."""
 
-    head_weights: Array
+    @property
+    def head_weights(self) -> Array: ...
 
     def empty_cache(self, rows: int, length: int) -> Any: ...
 

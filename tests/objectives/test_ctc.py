@@ -44,7 +44,7 @@ def pairs(examples, width, fill=True):
 
 def inserted(batch, ratio):
     free, ratios = (batch.segments > 0) & ~batch.is_prompt, jnp.full(len(batch.tokens), ratio)
-    return jax.device_get(jax.jit(lambda: insert_slack(KEY, batch, free, ratios, CONTEXT))())
+    return jax.device_get(jax.jit(lambda: insert_slack(KEY, batch, free, ratios, SLACK, EOS))())
 
 
 @pytest.mark.parametrize(("text", "likelihood"), [("aa", 0.0766), ("ab", 0.1551), ("aab", 0.1326)])

@@ -55,7 +55,8 @@ def diagnose(
     if unknown := sorted(protocol.keys() - known):
         raise UsageError(f"Unknown argument {unknown[0]}. {suggestion(unknown[0], known)}")
     seq_len = min([DEFAULT_SEQ_LEN, *(model.config.context_length for model in named.values())])
-    diagnosis = Diagnosis([str(data)], ReadOptions(), Protocol(**{"seq_len": seq_len} | protocol), Terminal(quiet))
+    protocol.setdefault("seq_len", seq_len)
+    diagnosis = Diagnosis([str(data)], ReadOptions(), Protocol(**protocol), Terminal(quiet))
     diagnosis.check({name: (model.pattern, model.config.context_length, model.oracle) for name, model in named.items()})
     return diagnosis.run({name: functools.partial(named.__getitem__, name) for name in named})
 
