@@ -51,6 +51,7 @@ def run(args: argparse.Namespace) -> None:
     from dlmjax.evaluation.diagnostics.documents import Protocol
     from dlmjax.evaluation.diagnostics.run import DEFAULT_SEQ_LEN, Diagnosis
     from dlmjax.loading import load_stored
+    from dlmjax.parallel.compile_cache import use_compile_cache
     from dlmjax.parallel.mesh import make_mesh
     from dlmjax.paths import as_path, write_json, write_whole
     from dlmjax.stored_model import find_model
@@ -77,6 +78,7 @@ def run(args: argparse.Namespace) -> None:
         raise UsageError(f"--out {out} is a file. Give a folder.")
     out.mkdir(parents=True, exist_ok=True)
 
+    use_compile_cache()
     mesh = make_mesh(fsdp=args.fsdp, tensor=args.tensor)
     result = diagnosis.run(
         {name: functools.partial(load_stored, model, args.dtype, mesh) for name, model in stored.items()}

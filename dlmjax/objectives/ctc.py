@@ -52,7 +52,9 @@ class Ctc:
     ) -> tuple[Batch, Alignment]:
         if context.slack_id is None:
             raise UsageError("CTC-S needs a slack token: set context.slack_id, or uses_slack=True in your Objective.")
-        augmented, response = insert_slack(key, batch, free, self.slack_ratio * (1 - t), context.slack_id, context.eos_id)
+        augmented, response = insert_slack(
+            key, batch, free, self.slack_ratio * (1 - t), context.slack_id, context.eos_id
+        )
         present = response.length > 0
         scale = present / jnp.maximum(response.length, 1) / jnp.maximum(present.sum(), 1)
         return augmented, Alignment(response, batch.tokens, jnp.full(len(t), context.slack_id), scale)

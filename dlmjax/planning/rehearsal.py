@@ -29,6 +29,7 @@ class Vocabulary(NamedTuple):
 
     vocab_size: int
     mask_id: int
+    slack_id: int | None = None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -72,12 +73,15 @@ def rehearse(settings: Settings, mesh: Mesh | AbstractMesh) -> Rehearsal:
     if settings.model.dtype == "auto":  # On this machine it might mean float32.
         settings = settings.model_copy(update={"model": settings.model.model_copy(update={"dtype": "bfloat16"})})
     source, vocabulary = _stand_ins(settings)
+    objective = build.build_objective(settings.objective)
+    if objective.uses_slack:  # Which ids are special changes no shape, and a published table has spare rows.
+        vocabulary = vocabulary._replace(slack_id=0)
     model = build.build_model_config(settings, vocabulary, source)
     build.check_batch(settings, mesh)
     build.check_divisible(model, mesh)
-    # Which ids are special changes no shape.
-    context = Context(vocabulary.mask_id, max(1, vocabulary.vocab_size - 2), vocabulary.vocab_size)
-    objective = build.build_objective(settings.objective)
+    context = Context(
+        vocabulary.mask_id, max(1, vocabulary.vocab_size - 2), vocabulary.vocab_size, slack_id=model.slack_id
+    )
     return Rehearsal(settings, build.build_trainer(settings, model, objective, context, mesh))  # type: ignore[arg-type]
 
 

@@ -38,6 +38,9 @@ class Vocabulary(Protocol):
     @property
     def mask_id(self) -> int: ...
 
+    @property
+    def slack_id(self) -> int | None: ...
+
 
 def build_mesh(settings: Settings) -> Mesh:
     mesh = make_mesh(**settings.mesh.model_dump())
