@@ -2,16 +2,21 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test test-slow lint
+.PHONY: demo test test-slow test-tpu lint
 
 demo: $(VENV)/.core
 	$(BIN)/dlmjax train --config quickstart
 
 test: $(VENV)/.test
-	$(BIN)/pytest -q -n auto --maxprocesses 8 -m "not slow and not heavy"
+	$(BIN)/pytest -q -n auto --maxprocesses 8 -m "not slow and not heavy and not tpu"
 
 test-slow: $(VENV)/.test $(VENV)/.baselines
 	$(BIN)/pytest -q -n auto --maxprocesses 8 -m "slow or heavy"
+
+# libtpu looks for a TPU whenever JAX starts, so it gets an environment of its own.
+test-tpu:
+	$(MAKE) VENV=$(VENV)-tpu $(VENV)-tpu/.test $(VENV)-tpu/.tpu
+	$(VENV)-tpu/bin/pytest -q -m tpu tests/planning
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
@@ -27,6 +32,6 @@ $(VENV)/.core: pyproject.toml | $(BIN)/pip
 	$(BIN)/pip install -e .
 	@touch $@
 
-$(VENV)/.test $(VENV)/.dev $(VENV)/.baselines: $(VENV)/.%: pyproject.toml | $(BIN)/pip
+$(VENV)/.test $(VENV)/.dev $(VENV)/.baselines $(VENV)/.tpu: $(VENV)/.%: pyproject.toml | $(BIN)/pip
 	$(BIN)/pip install -e ".[$*]"
 	@touch $@

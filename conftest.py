@@ -1,7 +1,10 @@
 """Sets JAX up for the tests and doctests: eight simulated CPU devices, and quick compiles."""
 
 import importlib.metadata
+import importlib.util
 import os
+
+import pytest
 
 # On a machine with libtpu, anything but the CPU platform would ask the cloud's metadata server.
 os.environ["JAX_PLATFORMS"] = "cpu"
@@ -10,3 +13,8 @@ os.environ["JAX_NUM_CPU_DEVICES"] = "8"
 os.environ["XLA_FLAGS"] = "--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true"
 if importlib.metadata.version("jaxlib").startswith("0.10."):  # Later versions have dropped this flag.
     os.environ["XLA_FLAGS"] += " --xla_cpu_use_fusion_emitters=false"
+
+
+def pytest_runtest_setup(item: pytest.Item) -> None:
+    if item.get_closest_marker("tpu") and importlib.util.find_spec("libtpu") is None:
+        pytest.skip("needs libtpu: run `make test-tpu`")

@@ -16,7 +16,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--utilization", type=float, default=0.4, help="the share of the chips' peak to assume (default: 0.4)"
     )
-    parser.add_argument("--estimate", action="store_true", help="go by shapes alone, as is always done for GPUs")
+    method = parser.add_mutually_exclusive_group()
+    for flag, name, meaning in (
+        ("--estimate", "estimate", "go by shapes alone, as is always done for GPUs"),
+        ("--full-effort", "full_effort", "tune the machine code as a run would; several times slower"),
+    ):
+        method.add_argument(flag, dest="method", action="store_const", const=name, help=meaning)
     add_json_argument(parser)
     parser.epilog = "Change any config key with --config.KEY=VALUE, as in --config.train.microbatches=2."
 
@@ -40,9 +45,7 @@ def run(args: argparse.Namespace) -> None:
     topology, config = parse_topology(args.topology), load_config(args.config)
     for key, text in args.overrides:
         override(config, key, text)
-    plan = make_plan(
-        parse_settings(config), topology, utilization=args.utilization, estimate=args.estimate, report=Terminal().say
-    )
+    plan = make_plan(parse_settings(config), topology, args.method or "compile", args.utilization, Terminal().say)
     if args.json:
         print_json(plan.to_json())
     else:

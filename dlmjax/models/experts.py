@@ -1,7 +1,6 @@
 """A dropless mixture of experts with LLaDA2's router. E counts experts, and K those chosen for a token."""
 
 import functools
-from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
@@ -13,7 +12,7 @@ from dlmjax.kernels import dispatch
 from dlmjax.kernels.grouped_matmul import grouped_matmul
 from dlmjax.models.config import ExpertConfig
 from dlmjax.models.weights import matrix, vector
-from dlmjax.parallel.sharding import mesh_axes, partition
+from dlmjax.parallel.sharding import map_shards, mesh_axes, partition
 
 
 class Routing(NamedTuple):
@@ -47,10 +46,8 @@ class Experts(nnx.Module):
             for axis, split in zip(("rows", "experts", "width", "mlp"), (*rows, *inward), strict=True)
         )
         exchange = dispatch.Exchange(_swiglu, self.config.count, expert_axes, row_axes)
-        mix: Callable[..., Array] = functools.partial(_mix, exchange, width_axes, mlp_axes)
-        if jax.sharding.get_abstract_mesh().size > 1:
-            stored = inward, inward, partition(self.down.shape, ["experts", "mlp", "width"])
-            mix = jax.shard_map(mix, in_specs=(stored, rows, rows, rows), out_specs=rows, check_vma=False)
+        stored = inward, inward, partition(self.down.shape, ["experts", "mlp", "width"])
+        mix = map_shards(functools.partial(_mix, exchange, width_axes, mlp_axes), (stored, rows, rows, rows), rows)
         return mix(matrices, x, weights, taken), _summarize(scores, chosen, valid)
 
 

@@ -4,7 +4,7 @@ Compiled code finds the mesh through `jax.set_mesh`. With none set, nothing is s
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -46,6 +46,22 @@ def partition(
             for size, axis in zip(shape, axes, strict=False)
         )
     )
+
+
+def map_shards(function: Callable[..., Any], in_specs: Any, out_specs: Any) -> Callable[..., Any]:
+    """Runs `function` on each device's shards, or as it is if there is only one device."""
+    mesh = jax.sharding.get_abstract_mesh()
+    if mesh.size <= 1:
+        return function
+    # A gradient is summed over every axis that its spec leaves out, and XLA keeps such a sum even over one device.
+    idle = tuple(axis for axis, size in mesh.shape.items() if size == 1)
+
+    def complete(spec: PartitionSpec) -> PartitionSpec:
+        first, *rest = spec or (None,)
+        return PartitionSpec(((first,) if isinstance(first, str) else first or ()) + idle or None, *rest)
+
+    in_specs, out_specs = jax.tree.map(complete, (in_specs, out_specs))
+    return jax.shard_map(function, in_specs=in_specs, out_specs=out_specs, check_vma=False)
 
 
 def constrain(array: Array, *axes: str | None) -> Array:

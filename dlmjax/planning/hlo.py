@@ -71,7 +71,7 @@ class Program:
                 continue
             called = instruction.attribute(r"\b(?:calls|body|to_apply)=%?([\w.-]+)")
             if called and called.startswith("all-reduce-scatter"):  # The TPU's spelling of a reduce-scatter.
-                (inner,) = (own for own in self._computations[called] if own.operation == "all-reduce")
+                inner = next(own for own in self._computations[called] if own.operation == "all-reduce")
                 yield inner._replace(operation="reduce-scatter", result=instruction.result), trips
                 continue
             yield instruction, trips

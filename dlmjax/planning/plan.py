@@ -1,10 +1,9 @@
 """Works out what a config needs on a cluster: by compiling its step for a TPU, or else from shapes."""
 
 import dataclasses
-import math
 import re
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Literal
 
 from dlmjax.config.settings import Settings
 from dlmjax.kernels import grouped_matmul
@@ -12,12 +11,13 @@ from dlmjax.kernels.attention import choose_kernel
 from dlmjax.models.flops import training_flops
 from dlmjax.models.params import count_params
 from dlmjax.parallel.target import target_platform
-from dlmjax.planning.compiler import compile_for_tpu
+from dlmjax.planning.compiler import Compilation, compile_for_tpu
 from dlmjax.planning.estimate import estimate_memory, estimate_traffic, resident_memory
-from dlmjax.planning.hlo import Program
 from dlmjax.planning.proposals import Proposal, candidates, changed, narrower_mesh, usable_bytes
 from dlmjax.planning.rehearsal import Rehearsal, rehearse
 from dlmjax.planning.topology import Topology, abstract_mesh, tpu_mesh
+
+Method = Literal["estimate", "compile", "full_effort"]
 
 _COMPILES_FOR_A_PROPOSAL = 3
 
@@ -47,55 +47,55 @@ class Plan:
     days: float
     warnings: list[str]
     proposal: Proposal | None = None
-    program: Program | None = dataclasses.field(default=None, repr=False)
+    compilation: Compilation | None = dataclasses.field(default=None, repr=False)
 
     def to_json(self) -> dict[str, Any]:
-        fields = {name: value for name, value in vars(self).items() if name != "program"}
+        fields = {name: value for name, value in vars(self).items() if name != "compilation"}
         return fields | {"proposal": self.proposal and dataclasses.asdict(self.proposal)}
 
 
 def make_plan(
     settings: Settings,
     topology: Topology,
-    *,
+    method: Method = "compile",
     utilization: float = 0.4,
-    estimate: bool = False,
     report: Callable[[str], None] = lambda line: None,
 ) -> Plan:
     """Plans the run and, if it does not fit, looks for settings that do."""
-    estimate, forced = estimate or not topology.is_tpu, narrower_mesh(settings, topology)
-    plan = measure(changed(settings, forced), topology, utilization, estimate, report)
+    forced = narrower_mesh(settings, topology)
+    plan = measure(changed(settings, forced), topology, method, utilization, report)
     if forced:
         note = f"mesh.fsdp={settings.mesh.fsdp} needs more chips. The figures are for mesh.fsdp={forced['mesh.fsdp']}."
-        proposal = Proposal(topology.name, forced, plan.bytes_per_device, estimate) if plan.fits else None
+        proposal = Proposal(topology.name, forced, plan.bytes_per_device) if plan.fits else None
         plan = dataclasses.replace(plan, fits=False, warnings=[note, *plan.warnings], proposal=proposal)
     if plan.fits or plan.proposal:
         return plan
     found = candidates(settings, topology, forced)
     for _, (larger, changes) in zip(range(_COMPILES_FOR_A_PROPOSAL), found, strict=False):
         report(f"It does not fit. Trying {larger.name} with {changes or 'the same settings'}.")
-        trial = measure(changed(settings, changes), larger, utilization, estimate, report)
+        trial = measure(changed(settings, changes), larger, method, utilization, report)
         if trial.fits:
-            return dataclasses.replace(plan, proposal=Proposal(larger.name, changes, trial.bytes_per_device, estimate))
+            return dataclasses.replace(plan, proposal=Proposal(larger.name, changes, trial.bytes_per_device))
     return plan
 
 
 def measure(
     settings: Settings,
     topology: Topology,
+    method: Method = "compile",
     utilization: float = 0.4,
-    estimate: bool = False,
     report: Callable[[str], None] = lambda line: None,
 ) -> Plan:
     """Plans the run just as it is configured."""
+    estimate = method == "estimate" or not topology.is_tpu
     run = rehearse(settings, (abstract_mesh if estimate else tpu_mesh)(topology, settings.mesh.model_dump()))
     model, platform, rows = run.trainer.model, target_platform(run.trainer.mesh), settings.train.batch_size
     attention_kernel = choose_kernel(model.attention_kernel, platform)
     flops = training_flops(model, rows * run.length, rows * run.scored_per_row(), run.length)
     seconds = flops / (utilization * topology.devices * topology.chip.peak_flops)
     if not estimate:
-        report(f"Compiling the step for {topology.name}. A large model takes some minutes.")
-    findings = _from_shapes(run, topology) if estimate else _from_compiler(run, topology)
+        report(f"Compiling the step for {topology.name}. A large model takes a minute or more.")
+    findings = _from_shapes(run, topology) if estimate else _from_compiler(run, topology, method == "full_effort")
     return Plan(
         topology=topology.name,
         devices=topology.devices,
@@ -130,13 +130,14 @@ def _from_shapes(run: Rehearsal, topology: Topology) -> dict[str, Any]:
     return {"memory": memory, "fits": fits, "kernels": kernels, "traffic": estimate_traffic(run), "warnings": warnings}
 
 
-def _from_compiler(run: Rehearsal, topology: Topology) -> dict[str, Any]:
-    total, code, program, warnings = compile_for_tpu(run.trace(), math.prod(run.trainer.mesh.shape.values()))
-    memory = resident_memory(run)
-    memory |= {"temporaries": max(0, total - code - sum(memory.values())), "code": code}
-    if program is None:
-        refusal = "The compiler refused for lack of memory. The total is a lower bound, and the traffic an estimate."
-        return {"memory": memory, "fits": False, "kernels": [], "traffic": estimate_traffic(run), "warnings": [refusal]}
-    fits = total <= topology.chip.hbm_bytes
-    found = {"kernels": program.kernels(), "traffic": program.traffic(), "program": program}
-    return {"memory": memory, "fits": fits, "warnings": warnings, **found}
+def _from_compiler(run: Rehearsal, topology: Topology, full_effort: bool) -> dict[str, Any]:
+    compilation, memory = compile_for_tpu(run.trace(), topology.devices, full_effort), resident_memory(run)
+    total, code, program = compilation.total_bytes, compilation.code_bytes, compilation.program
+    return {
+        "memory": memory | {"temporaries": max(0, total - code - sum(memory.values())), "code": code},
+        "fits": program is not None and total <= topology.chip.hbm_bytes,
+        "kernels": program.kernels() if program else [],
+        "traffic": program.traffic() if program else estimate_traffic(run),
+        "warnings": compilation.warnings,
+        "compilation": compilation,
+    }

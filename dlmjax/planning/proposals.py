@@ -23,7 +23,6 @@ class Proposal:
     topology: str
     settings: Changes
     bytes_per_device: int
-    estimate: bool
 
 
 def usable_bytes(topology: Topology) -> float:

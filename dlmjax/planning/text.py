@@ -24,7 +24,7 @@ def describe(plan: Plan) -> str:
     ]
     if proposal := plan.proposal:
         flags = [f"--topology {proposal.topology}", *(f"--config.{k}={v}" for k, v in proposal.settings.items())]
-        checked = "estimated" if proposal.estimate else "compiled"
+        checked = "estimated" if plan.estimate else "compiled"
         lines += ["", f"This fits, with {proposal.bytes_per_device / GIB:.2f} GiB ({checked}):", "  " + " ".join(flags)]
     elif not plan.fits:
         lines += ["", "No settings were found that fit. Shorten data.seq_len, or choose a chip with more memory."]

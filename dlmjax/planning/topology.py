@@ -16,6 +16,7 @@ from jax.sharding import AbstractDevice, AbstractMesh, AxisType, Mesh
 from dlmjax.errors import UsageError
 from dlmjax.parallel.chips import CHIPS, Chip
 from dlmjax.parallel.mesh import make_mesh, mesh_sizes, split_across
+from dlmjax.planning.native_log import native_stderr
 
 _FORMS = (
     "Write a TPU as Cloud TPU does (v4-32, v5e-64, v5p-128, v6e-256), two slices as 2xv6e-256, and GPUs as 4xh100-8."
@@ -115,7 +116,8 @@ def tpu_devices(topology: Topology) -> Sequence[jax.Device]:
     if is_3d:
         options |= {"chip_config_name": "megacore", "wrap": (topology.chips >= 64,) * 3}
     name = f"{topology.chip.name.removesuffix('p')}:{'x'.join(map(str, shape))}"
-    return topologies.get_topology_desc(name, platform="tpu", **options).devices
+    with native_stderr([]):
+        return topologies.get_topology_desc(name, platform="tpu", **options).devices
 
 
 def _keep_libtpu_local() -> None:
@@ -124,6 +126,9 @@ def _keep_libtpu_local() -> None:
     os.environ["TPU_WORKER_HOSTNAMES"] = "localhost"
     os.environ["TPU_ACCELERATOR_TYPE"] = "v5litepod-4"  # This describes the host, and has no bearing on the plan.
     os.environ["ALLOW_MULTIPLE_LIBTPU_LOAD"] = "1"  # No chip is opened, so another plan or a run may hold the lock.
+    # By default its warnings go only to a file.
+    os.environ["TPU_STDERR_LOG_LEVEL"] = os.environ["TPU_MIN_LOG_LEVEL"] = "1"
+    os.environ["TPU_LOG_DIR"] = "disabled"
 
 
 def _slice_shape(chip: Chip, chips: int) -> tuple[int, ...]:

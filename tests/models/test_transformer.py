@@ -1,6 +1,8 @@
 import dataclasses
+import itertools
 
 import jax
+import jax.extend
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -66,6 +68,51 @@ def test_equals_a_numpy_reference(options):
 @pytest.mark.parametrize("options", [{"scan": True}, {"remat": True}, {"scan": True, "remat": True}])
 def test_scan_and_remat_change_neither_the_tree_nor_the_result(options):
     assert_trees_close(loss_and_gradient(model_config(**options)), loss_and_gradient(model_config()))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("kernel", "remat"), [("mosaic", "attention"), ("triton", "matmuls"), ("dense", "projections")]
+)
+def test_kernels_and_remat_policies_leave_the_result_alone(kernel, remat):
+    def outcome(config):
+        def loss(params):
+            layout = Pattern("pcd").layout(BATCH.segments, BATCH.is_prefix)
+            hidden = bind(config, params)(BATCH.tokens, document_positions(BATCH.segments), layout)
+            return jnp.sum(jnp.sin(hidden) * (BATCH.segments > 0)[..., None])
+
+        return jax.jit(jax.value_and_grad(loss))(random_params(config))
+
+    config = model_config(attention_kernel=kernel, remat=remat, scan=True)
+    assert_trees_close(outcome(config), outcome(model_config()), 2e-4)
+
+
+@pytest.mark.slow
+def test_decoding_with_a_cache_is_the_same_through_a_fused_kernel():
+    prompts, options = [[5, 6, 7, 8, 9], [3]], {"max_new_tokens": 8, "block_size": 4, "temperature": 0.0}
+    dense, fused = (language_model(Pattern("pcd"), attention_kernel=kernel) for kernel in ("dense", "triton"))
+    assert fused.generate_ids(prompts, **options) == dense.generate_ids(prompts, **options)
+
+
+def test_each_remat_policy_keeps_less_and_only_full_repeats_attention():
+    def kept_and_repeated(remat):
+        config = model_config(layers=1, remat=remat, attention_kernel="triton")
+        layout = Pattern("pcd").layout(BATCH.segments, BATCH.is_prefix)
+
+        def forward(params):
+            return jax.vjp(lambda params: bind(config, params)(BATCH.tokens, BATCH.tokens, layout).sum(), params)
+
+        kept = sum(leaf.size for leaf in jax.tree.leaves(jax.eval_shape(forward, random_params(config))))
+        program = jax.make_jaxpr(lambda params: forward(params)[1](1.0))(random_params(config))
+        return kept, count_calls(program.jaxpr, "attention_forward") - 1
+
+    def count_calls(jaxpr, name):
+        own = sum(eqn.primitive.name == "pallas_call" and name in str(eqn.params["name"]) for eqn in jaxpr.eqns)
+        return own + sum(count_calls(inner, name) for inner in jax.extend.core.subjaxprs(jaxpr))
+
+    kept, repeated = zip(*map(kept_and_repeated, ["none", "matmuls", "projections", "attention", "full"]), strict=True)
+    assert all(more > less for more, less in itertools.pairwise(kept))
+    assert repeated == (0, 0, 0, 0, 1)
 
 
 def test_bfloat16_compute_gives_float32_gradients_near_the_exact_ones():

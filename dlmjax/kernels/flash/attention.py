@@ -12,7 +12,7 @@ from jaxtyping import Array, Float
 from dlmjax.kernels.flash import mosaic, passes, triton
 from dlmjax.kernels.flash.passes import Pass, Side
 from dlmjax.kernels.flash.tiles import list_visits, live_tiles
-from dlmjax.parallel.sharding import partition, shard_count
+from dlmjax.parallel.sharding import map_shards, partition, shard_count
 from dlmjax.types import Layout
 
 _BACKENDS = {"mosaic": mosaic, "triton": triton}
@@ -39,14 +39,12 @@ def fused_attend(
 ) -> Float[Array, "B H Q E"]:
     """Attends without a [Q, K] array. Padding, and any query that sees no key, gets zeros."""
     on_device = functools.partial(_attend_shard, backend, interpret, tile)
-    if jax.sharding.get_abstract_mesh().size <= 1:
-        return on_device(queries, keys, values, query_layout, key_layout)
     rows, heads = partition(queries.shape, ["rows"]), partition(queries.shape, ["rows", "heads"])
     # Devices whose query heads share a key head each get a copy of it.
     copies = math.lcm(keys.shape[1], shard_count("heads")) // keys.shape[1] if heads[1] else 1
     if copies > 1:
         keys, values = (jnp.repeat(array, copies, axis=1) for array in (keys, values))
-    sharded = jax.shard_map(on_device, in_specs=(heads, heads, heads, rows, rows), out_specs=heads, check_vma=False)
+    sharded = map_shards(on_device, (heads, heads, heads, rows, rows), heads)
     return sharded(queries, keys, values, query_layout, key_layout)
 
 
