@@ -112,10 +112,16 @@ def _plan_rounds(exchange: Exchange, chosen: Int[Array, "T K"]) -> tuple[Array, 
 
 
 def _sort(labels: Int[Array, "T K"], count: int) -> tuple[Int[Array, "TK"], Int[Array, "T K"], Int[Array, "count"]]:
-    """Returns the order of the labels, the place of each in that order, and how often each below `count` occurs."""
-    order = jnp.argsort(labels.ravel())
-    sizes = jnp.sum(labels.reshape(-1, 1) == jnp.arange(count), axis=0)
-    return order, jnp.argsort(order).reshape(labels.shape), sizes
+    """Returns the order of labels from 0 to `count`, each one's place in it, and how often each but the last occurs.
+
+    It sorts by counting, as the TPU's compiler spends ten seconds on each general sort.
+    """
+    matches = labels.ravel() == jnp.arange(count + 1)[:, None]
+    so_far = jnp.cumsum(matches, axis=1)
+    sizes = so_far[:, -1]
+    places = jnp.sum((jnp.cumsum(sizes) - sizes)[:, None] + so_far - 1, axis=0, where=matches)
+    order = jnp.zeros_like(places).at[places].set(jnp.arange(labels.size), unique_indices=True)
+    return order, places.reshape(labels.shape), sizes[:-1]
 
 
 @jax.custom_vjp

@@ -62,7 +62,8 @@ def route(
         kept = jax.nn.one_hot(jax.lax.top_k(strength, config.top_groups)[1], config.groups, dtype=bool).any(axis=-2)
         ranking = jnp.where(kept[..., None], groups, -jnp.inf).reshape(ranking.shape)
     chosen = jax.lax.top_k(ranking, config.top_k)[1]
-    weights = jnp.take_along_axis(scores, chosen, axis=-1)
+    # A gather would do, but its gradient is a scatter, which is slow on a TPU.
+    weights = jnp.sum(scores[..., None, :] * jax.nn.one_hot(chosen, scores.shape[-1]), axis=-1)
     if config.normalize and config.top_k > 1:  # A lone expert's weight would be constant, and teach the router nothing.
         weights /= weights.sum(axis=-1, keepdims=True) + 1e-20
     return chosen, config.scale * weights

@@ -53,7 +53,7 @@ def compile_for_tpu(traced: jax.stages.Traced, devices: int, full_effort: bool =
 
 def _low_effort() -> dict[str, Any]:
     levels = getattr(jax, "CompilerEffortLevel", None)  # It replaced the older option.
-    return {"optimization_level": levels.O0} if levels else {"exec_time_optimization_effort": -1.0}
+    return {"optimization_level": levels.O1} if levels else {"exec_time_optimization_effort": -1.0}
 
 
 def _bytes_refused(message: str) -> int | None:
