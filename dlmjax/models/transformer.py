@@ -9,6 +9,7 @@ from flax import nnx
 from jaxtyping import Array, Bool, Float, Int
 
 from dlmjax.kernels import loss_head
+from dlmjax.kernels.lookup import look_up
 from dlmjax.models.config import ExpertConfig, ModelConfig
 from dlmjax.models.experts import Routing
 from dlmjax.models.incremental import IncrementalTransformer
@@ -50,7 +51,7 @@ class Transformer(nnx.Module):
         return self.transform(self.embed(tokens), positions, layout)
 
     def embed(self, tokens: Int[Array, "B L"]) -> Float[Array, "B L D"]:
-        embedded = self.embedding[...][tokens]
+        embedded = look_up(self.embedding[...], tokens)
         if adapter := getattr(self.adapters, "embedding", None):
             embedded += project(adapter.scale * adapter.a[...][tokens], adapter.b)
         return constrain(embedded.astype(self.config.dtype), "rows")

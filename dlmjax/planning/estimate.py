@@ -72,10 +72,11 @@ def estimate_traffic(run: Rehearsal) -> dict[str, int]:
         "reduce-scatter": (sizes["fsdp"] - 1) * trained,
         "all-reduce": 2 * others("data") * trained + 2 * others("tensor") * 2 * passes * model.layers * stream,
     }
+    traffic["all-to-all"] = 2 * others("fsdp") * stream / size * 4  # The embeddings, and their gradient.
     if model.experts and sizes["expert"] > 1:
         parcel = size * model.width * parcel_size(_tokens(run) * model.experts.top_k, sizes["expert"])
         # There and back in each direction, and there once more as the backward pass recomputes.
-        traffic["all-to-all"] = 5 * (sizes["expert"] - 1) * parcel * (model.layers - model.dense_layers)
+        traffic["all-to-all"] += 5 * (sizes["expert"] - 1) * parcel * (model.layers - model.dense_layers)
     return {kind: round(turns * sent) for kind, sent in traffic.items() if sent}
 
 

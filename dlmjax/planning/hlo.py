@@ -42,7 +42,8 @@ class Program:
     def kernels(self) -> list[str]:
         """The Pallas kernels that the program calls."""
         calls = (call for call, _ in self._walk(self._entry, 1) if 'custom_call_target="tpu_custom_call"' in call.rest)
-        return sorted({re.sub(r"\.\d+$", "", call.name) for call in calls})
+        # A kernel with no name of its own is named after its function and the transformations around that.
+        return sorted({re.sub(r"^(transpose_|jvp_|jit_)+|_*(\.\d+)?$", "", call.name) for call in calls})
 
     def traffic(self) -> dict[str, int]:
         """The bytes that a device sends in a step, by collective, if each runs as a ring."""
