@@ -54,15 +54,19 @@ def join_hosts(
         return
     place = {"coordinator": coordinator, "num_hosts": num_hosts, "host_id": host_id, "cluster": cluster}
     env = with_options(os.environ, place | {"host_timeout": host_timeout, "stall_timeout": stall_timeout})
-    found, limits = find_cluster(env), find_limits(env)
+    found, asked = find_cluster(env), find_limits(env)
     if found and not jax.distributed.is_initialized():
-        _connect(found, limits)
+        _connect(found, asked)
     if jax.distributed.is_initialized() or cluster == "none":
-        _limits = limits
+        _limits = asked
 
 
 def count() -> int:
     return distributed.global_state.num_processes
+
+
+def limits() -> Limits:
+    return _limits or find_limits(os.environ)
 
 
 def is_leader() -> bool:
@@ -80,7 +84,7 @@ def together() -> Iterator[None]:
     if _team is not None or count() == 1:
         yield
         return
-    _team = Team(state.client, f"dlmjax-{next(_team_numbers)}", state.process_id, count(), _limits or Limits())
+    _team = Team(state.client, f"dlmjax-{next(_team_numbers)}", state.process_id, count(), limits())
     try:
         yield
         _team.finish()
@@ -132,7 +136,7 @@ def require_same(values: Mapping[str, Any]) -> None:
 
 def require_shared(path: UPath, mend: str) -> None:
     """Waits until this host sees what host 0 has written, as a network file system may lag."""
-    deadline = time.monotonic() + (_limits or Limits()).host
+    deadline = time.monotonic() + limits().host
     while not path.exists():
         if time.monotonic() > deadline:
             raise UsageError(f"Host 0 has {path}, and this host cannot see it. {mend}")

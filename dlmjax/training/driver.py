@@ -29,6 +29,7 @@ from dlmjax.training.build import ignored_objective_keys
 from dlmjax.training.monitor import Monitor, is_due
 from dlmjax.training.profiling import Profiler
 from dlmjax.training.setup import Run, set_up
+from dlmjax.training.sharing import await_record
 from dlmjax.training.step import TrainState
 from dlmjax.training.utilization import find_utilization
 from dlmjax.training.validation import Validation, Validator
@@ -83,7 +84,7 @@ def run_training(config: Config, workdir: PathLike, objective: Objective | None,
             return Outcome(run.model(state.params), None)
         if hosts.is_leader():
             write_record(run.workdir, run.record, run.tokenizer, is_new=not run.is_resumed)
-        hosts.meet()
+        await_record(run.workdir)
         use_compile_cache(shared=run.workdir / "compiled")
         state, validation = _take_steps(run, state, terminal)
     if validation is not None:

@@ -39,6 +39,11 @@ def check_shared(workdir: UPath) -> None:
     hosts.meet()
 
 
+def await_record(workdir: UPath) -> None:
+    hosts.meet()
+    hosts.require_shared(workdir / "run.json", _MEND)
+
+
 def shared_model(model: PathLike, step: int | None, weights: str = "raw") -> StoredModel:
     """Host 0 goes first: it fills a shared download cache, and picks the step of a run that is still saving."""
     return hosts.from_leader(

@@ -13,6 +13,7 @@ from etils import epath
 from upath import UPath
 
 from dlmjax.errors import UsageError
+from dlmjax.parallel import hosts
 
 
 class CheckpointWriter:
@@ -26,7 +27,9 @@ class CheckpointWriter:
         policies = ocp.checkpoint_managers
         kept = [policies.LatestN(keep or None), *([policies.EveryNSteps(keep_every)] if keep_every else [])]
         options = ocp.CheckpointManagerOptions(
-            preservation_policy=policies.AnyPreservationPolicy(kept), cleanup_tmp_directories=True
+            preservation_policy=policies.AnyPreservationPolicy(kept),
+            cleanup_tmp_directories=True,
+            async_options=ocp.AsyncOptions(timeout_secs=hosts.limits().stall),
         )
         self._manager = ocp.CheckpointManager(str(workdir / "checkpoints"), options=options)
 

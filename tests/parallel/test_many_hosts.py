@@ -100,7 +100,10 @@ def test_two_hosts_match_one(alone, pair):
 )
 def test_other_axes_cross_hosts(tmp_path, corpus, changes):
     changes = RUN | {"train.steps": 3} | changes
-    finish([*COMMAND, *tiny_flags(corpus, tmp_path / "two", changes)])
+    default_cache = {"DLMJAX_COMPILE_CACHE": "", "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0"}
+    default_cache["XDG_CACHE_HOME"] = str(tmp_path)
+    finish([*COMMAND, *tiny_flags(corpus, tmp_path / "two", changes)], env=default_cache)
+    assert any((tmp_path / "two/compiled").glob("jit__step*"))
     assert main(tiny_flags(corpus, tmp_path / "one", changes | {"mesh.tensor": 1, "mesh.expert": 1})) == 0
     assert_same_run(tmp_path / "two", tmp_path / "one")
 
@@ -194,17 +197,18 @@ def test_a_mistake_on_any_host_is_raised_on_all_and_they_can_go_on(tmp_path, cor
     code = f"""
 import os, dlmjax
 from dlmjax.parallel import hosts
-from tests.helpers import tiny_config
 host = int(os.environ.pop("DLMJAX_HOST_ID"))
 dlmjax.join_hosts(host_id=host)
 def attempt(changes, workdir="run"):
+    config = dlmjax.load_config("{alone}/config.json")
+    config.update_from_flattened_dict({{"eval.every": 0, "log.tensorboard": False}} | changes)
     try:
-        dlmjax.train(tiny_config({str(corpus)!r}, {{"mesh.data": -1}} | changes), f"{tmp_path}/{{workdir}}")
+        dlmjax.train(config, f"{tmp_path}/{{workdir}}")
     except dlmjax.UsageError as error:
         print("refused:", repr(str(error)))
 attempt({{"data.train": "{tmp_path}/broken.jsonl"}})
 attempt({{"seed": host}})
-attempt({{"mesh.data": 2}})
+attempt({{"mesh.data": 1}})
 hosts._limits = hosts.Limits(host=1)
 attempt({{}}, f"own-disk-{{host}}")
 
@@ -220,7 +224,7 @@ attempt({{"init_from": {str(alone)!r}, "train.steps": 1, "optimizer.learning_rat
         assert [cause in refusal for cause, refusal in zip(causes, refusals, strict=True)] == [True] * 4
     assert sorted(path.name for path in tmp_path.iterdir()) == ["broken.jsonl", "fork", "init"]
     assert_trees_equal(dlmjax.load(tmp_path / "init").params, dlmjax.load(alone).params)
-    fork = {"fork_from": alone, "train.steps": 13, "objective.name": "masked"}
+    fork = RUN | {"fork_from": alone, "train.steps": 13, "objective.name": "masked"}
     assert main(tiny_flags(corpus, tmp_path / "fork-alone", fork)) == 0
     assert_same_run(tmp_path / "fork", tmp_path / "fork-alone")
 
@@ -229,17 +233,19 @@ def test_sample_on_two_hosts_equals_one(trained, capsys):
     prompts = ["The cat", "A dog sees", "My"]
     flags = ["sample", str(trained), "--max-new-tokens", "20", "--block-size", "4", "--temperature", "0.7"]
     flags += ["--stop", ".", "--suppress-eos", "--json"]
-    outs, errs = finish([*COMMAND, *flags, "--fsdp", 2, "--watch"], stdin="\n".join(prompts))
     assert main([*flags, "--prompt", *prompts]) == 0
-    assert json.loads(outs[0]) == json.loads(capsys.readouterr().out)
+    one = json.loads(capsys.readouterr().out)
+    outs, errs = finish([*COMMAND, *flags, "--fsdp", 2, "--watch"], stdin="\n".join(prompts))
+    assert json.loads(outs[0]) == one
     assert (outs[1], "░" in errs[0], "░" in errs[1]) == ("", True, False)
 
 
 def test_eval_on_two_hosts_equals_one(trained, corpus, capsys):
     flags = ["eval", str(trained), "--data", str(corpus), "--max-rows", "21", "--json"]
-    outs, _ = finish([*COMMAND, *flags, "--tensor", 2])
     assert main(flags) == 0
-    two, one = json.loads(outs[0]), json.loads(capsys.readouterr().out)
+    one = json.loads(capsys.readouterr().out)
+    outs, _ = finish([*COMMAND, *flags, "--tensor", 2])
+    two = json.loads(outs[0])
     for key in ("nelbo", "nelbo_stderr", "tokens", "by_t", "by_position"):
         assert two[key] == pytest.approx(one[key], abs=1e-4)
     assert outs[1] == ""
