@@ -23,6 +23,8 @@ def use_compile_cache(shared: UPath | None = None) -> None:
     current = jax.config.values["jax_compilation_cache_dir"]
     if not jax.config.values["jax_enable_compilation_cache"] or current not in (None, _chosen):
         return
+    if hosts.count() > 1 and jax.default_backend() == "cpu":
+        return  # Only host 0 would find its programs there, and a step loaded on one host alone can hang in Gloo.
     asked = os.environ.get("DLMJAX_COMPILE_CACHE")
     home = as_path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "dlmjax" / "compiled"
     folder = None if asked == "off" else as_path(asked) if asked else home if hosts.count() == 1 else shared

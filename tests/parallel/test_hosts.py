@@ -153,7 +153,7 @@ def cache_folder(monkeypatch, tmp_path):
     jax.config.update("jax_compilation_cache_dir", own)
 
 
-def test_the_compile_cache_can_be_moved_or_turned_off_and_jaxs_setting_wins(tmp_path, cache_folder):
+def test_the_compile_cache_can_be_moved_or_turned_off_and_jaxs_setting_wins(tmp_path, monkeypatch, cache_folder):
     assert cache_folder("off") is None
     assert cache_folder(str(tmp_path / "mine"), jax_setting="theirs") == "theirs"
     assert list(tmp_path.iterdir()) == []
@@ -161,5 +161,7 @@ def test_the_compile_cache_can_be_moved_or_turned_off_and_jaxs_setting_wins(tmp_
     assert cache_folder() is None
     with pytest.raises(UsageError, match="cannot be written"):
         cache_folder(str(tmp_path / "dlmjax/below"))
+    assert cache_folder(count=2) is None
+    monkeypatch.setattr(jax, "default_backend", lambda: "tpu")
     assert cache_folder(str(tmp_path / "mine"), count=2) == str(tmp_path / "mine")
     assert cache_folder(count=2) == str(tmp_path / "shared")

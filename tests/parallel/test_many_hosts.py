@@ -47,13 +47,6 @@ def assert_same_run(workdir, other):
 
 
 @pytest.fixture(scope="module")
-def cache(tmp_path_factory):
-    """Most tests compile the same step."""
-    folder = str(tmp_path_factory.mktemp("compiled"))
-    return {"JAX_COMPILATION_CACHE_DIR": folder, "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0.2"}
-
-
-@pytest.fixture(scope="module")
 def alone(tmp_path_factory, corpus):
     workdir = tmp_path_factory.mktemp("alone")
     assert main(tiny_flags(corpus, workdir, VALIDATED)) == 0
@@ -61,7 +54,7 @@ def alone(tmp_path_factory, corpus):
 
 
 @pytest.fixture(scope="module")
-def pair(tmp_path_factory, corpus, cache):
+def pair(tmp_path_factory, corpus):
     """The same run on two hosts, which count the rows that they read. Host 1 cannot prepare anything."""
     prelude = """
 import atexit
@@ -74,7 +67,7 @@ splits.PrefixSampler.split = lambda self, *arguments: (rows.append(self.minimum)
 atexit.register(lambda: print("training rows:", rows.count(0), file=sys.stderr))
 """
     workdir = tmp_path_factory.mktemp("pair")
-    return workdir, *finish([*dlmjax_after(prelude), *tiny_flags(corpus, workdir, VALIDATED)], env=cache)
+    return workdir, *finish([*dlmjax_after(prelude), *tiny_flags(corpus, workdir, VALIDATED)])
 
 
 def test_two_hosts_match_one(alone, pair):
@@ -100,19 +93,14 @@ def test_two_hosts_match_one(alone, pair):
 )
 def test_other_axes_cross_hosts(tmp_path, corpus, changes):
     changes = RUN | {"train.steps": 3} | changes
-    default_cache = {"DLMJAX_COMPILE_CACHE": "", "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0"}
-    default_cache["XDG_CACHE_HOME"] = str(tmp_path)
-    finish([*COMMAND, *tiny_flags(corpus, tmp_path / "two", changes)], env=default_cache)
-    assert any((tmp_path / "two/compiled").glob("jit__step*"))
+    finish([*COMMAND, *tiny_flags(corpus, tmp_path / "two", changes)])
     assert main(tiny_flags(corpus, tmp_path / "one", changes | {"mesh.tensor": 1, "mesh.expert": 1})) == 0
     assert_same_run(tmp_path / "two", tmp_path / "one")
 
 
-def test_sigterm_to_one_host_saves_on_all_and_one_host_resumes(tmp_path, corpus, cache, alone):
+def test_sigterm_to_one_host_saves_on_all_and_one_host_resumes(tmp_path, corpus, alone):
     prelude = AT_STEP_7.format(host=1, action="os.kill(os.getpid(), signal.SIGTERM)")
-    _, errs = finish(
-        [*dlmjax_after(prelude), *tiny_flags(corpus, tmp_path, RUN | {"checkpoint.every": 0})], 143, env=cache
-    )
+    _, errs = finish([*dlmjax_after(prelude), *tiny_flags(corpus, tmp_path, RUN | {"checkpoint.every": 0})], 143)
     assert steps_of(tmp_path) == [8]
     assert read_metrics(tmp_path)[-1]["step"] == 8
     assert "Saved step 8" in errs[0]
@@ -135,7 +123,7 @@ def test_two_hosts_resume_one_hosts_run_on_another_mesh_and_save_by_one_clock(tm
     assert_same_run(workdir, alone)
 
 
-def test_sigkill_during_a_save_leaves_the_checkpoint_before_it(tmp_path, corpus, cache, pair):
+def test_sigkill_during_a_save_leaves_the_checkpoint_before_it(tmp_path, corpus, pair):
     prelude = """
 from orbax.checkpoint import StandardCheckpointHandler as Handler
 finalize = Handler.finalize
@@ -146,23 +134,23 @@ def dying(self, folder):
 Handler.finalize = dying
 """
     flags = tiny_flags(corpus, tmp_path, RUN)
-    with started([*dlmjax_after(prelude), *flags], env=cache) as hosts:
+    with started([*dlmjax_after(prelude), *flags]) as hosts:
         assert hosts[0].wait() == -signal.SIGKILL
         assert hosts[1].wait() not in (0, 1, 2)
     assert steps_of(tmp_path) == [4]
     (torn,) = (tmp_path / "checkpoints").glob("8*")
     assert any(path.is_file() for path in torn.rglob("*"))
 
-    finish([*COMMAND, *flags], env=cache)
+    finish([*COMMAND, *flags])
     assert sorted(path.name for path in (tmp_path / "checkpoints").iterdir()) == ["12", "4", "8"]
     assert read_metrics(tmp_path) == read_metrics(pair[0])[:-1]
     assert_trees_equal(dlmjax.load(tmp_path).params, dlmjax.load(pair[0]).params)
 
 
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGSTOP], ids=["killed", "silent"])
-def test_a_lost_host_ends_the_other(tmp_path, corpus, cache, number):
+def test_a_lost_host_ends_the_other(tmp_path, corpus, number):
     flags = tiny_flags(corpus, tmp_path, RUN | {"train.steps": 10**6, "checkpoint.every": 0})
-    with started([*COMMAND, *flags, "--host-timeout", 10], env=cache) as hosts:
+    with started([*COMMAND, *flags, "--host-timeout", 10]) as hosts:
         metrics = tmp_path / "metrics.jsonl"
         wait_until(lambda: metrics.exists() and '"step": 3,' in metrics.read_text(), hosts[0].process)
         hosts[1].process.send_signal(number)
@@ -184,9 +172,9 @@ with hosts.together():
     assert all("made no progress for 2 s" in err for err in errs)
 
 
-def test_a_fault_on_one_host_frees_the_other_from_its_collective(tmp_path, corpus, cache):
+def test_a_fault_on_one_host_frees_the_other_from_its_collective(tmp_path, corpus):
     prelude = AT_STEP_7.format(host=1, action="raise KeyError('only here')")
-    _, errs = finish([*dlmjax_after(prelude), *tiny_flags(corpus, tmp_path, RUN)], 1, env=cache)
+    _, errs = finish([*dlmjax_after(prelude), *tiny_flags(corpus, tmp_path, RUN)], 1)
     assert "Host 1 failed with KeyError: 'only here'" in errs[0]
     assert "Traceback" in errs[1]
     assert steps_of(tmp_path) == [4]
