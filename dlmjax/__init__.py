@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     from dlmjax import corruption, objectives, sampling
     from dlmjax.config.files import load_config
     from dlmjax.errors import TrainingDiverged, UsageError
+    from dlmjax.evaluation.control import control_success
     from dlmjax.evaluation.diagnostics.run import diagnose
     from dlmjax.exporting import export
     from dlmjax.language_model import LanguageModel
@@ -30,6 +31,7 @@ __all__ = [
     "TrainingDiverged",
     "UsageError",
     "View",
+    "control_success",
     "corruption",
     "diagnose",
     "document_positions",
@@ -54,6 +56,7 @@ _HOMES = {
     "TrainingDiverged": "errors",
     "UsageError": "errors",
     "View": "types",
+    "control_success": "evaluation.control",
     "diagnose": "evaluation.diagnostics.run",
     "document_positions": "patterns",
     "export": "exporting",

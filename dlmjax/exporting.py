@@ -37,6 +37,8 @@ def export(
     if dtype not in (None, "float32", "bfloat16"):
         raise UsageError(f"dtype must be float32 or bfloat16; got {dtype!r}.")
     stored = find_model(model, step, weights)
+    if stored.config.latent:
+        raise UsageError(f"{model} is a continuous model, which no Hugging Face family can hold. Share its workdir.")
     config = configs.write_config(stored.config, stored.pattern, stored.hub_config, trained=not stored.published)
     if stored.run_config is not None:
         ends = list(dict.fromkeys([stored.tokenizer.eos_id, *configs.eos_ids(config)]))

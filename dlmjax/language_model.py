@@ -20,7 +20,7 @@ from dlmjax.models.oracle import Oracle
 from dlmjax.models.params import Params, bind
 from dlmjax.models.transformer import Transformer
 from dlmjax.patterns import Pattern, document_positions
-from dlmjax.sampling import Decoding, Sample
+from dlmjax.sampling import Decoding, LatentDecoding, Sample
 from dlmjax.sampling.decode import decode
 from dlmjax.sampling.loop import Observer
 from dlmjax.sampling.program import ModelTraits
@@ -48,7 +48,7 @@ class LanguageModel:
     """A synthetic source's exact conditionals, which then stand in for the weights."""
 
     @property
-    def network(self) -> Transformer | Oracle:
+    def network(self) -> Any:
         """The pytree that compiled functions call."""
         return self.oracle or bind(self.config, self.params)
 
@@ -82,12 +82,8 @@ class LanguageModel:
         prompts = [prompts] if isinstance(prompts, str) else prompts
         if chat and suffixes is not None and any(suffixes):
             raise UsageError("A chat's answer ends its turn, so it cannot lead up to a suffix. Leave one of them out.")
-        if chat:
-            form = ChatFormat(self.tokenizer)
-            prompt_ids = [form.prompt(_as_messages(prompt, index)) for index, prompt in enumerate(prompts)]
-            options = dataclasses.replace(options, eos_ids=(*options.eos_ids, *form.end_of_turn()))
-        else:
-            prompt_ids = self._encode(prompts, with_start=self.published)
+        prompt_ids, turn_ends = self._prompt_ids(prompts, chat)
+        options = dataclasses.replace(options, eos_ids=(*options.eos_ids, *turn_ends))
 
         def should_stop(index: int, tokens: list[int]) -> bool:
             text = self.tokenizer.decode_after(
@@ -123,6 +119,8 @@ class LanguageModel:
 
     def options(self, decoding: Mapping[str, Any]) -> Decoding:
         """Returns decoding arguments with this model's defaults filled in."""
+        if others := sorted(decoding.keys() & vars(LatentDecoding()).keys() - vars(Decoding()).keys()):
+            raise UsageError(f"{others[0]} belongs to continuous models, and this one is not. Leave it out.")
         defaults = {name: value for name, value in self.decoding.items() if decoding.get(name) is None}
         if decoding.get("threshold") is not None or (decoding.get("attention") or self.pattern.attention) == "causal":
             defaults.pop("planner", None)  # Either of those chooses the planner.
@@ -147,6 +145,13 @@ class LanguageModel:
         is_prefix = np.broadcast_to(np.arange(tokens.shape[1]) < lengths, tokens.shape)
         with jax.set_mesh(self.mesh):
             return _logits(self.network, tokens.astype(np.int32), is_prefix, self.pattern)
+
+    def _prompt_ids(self, prompts: Sequence[Prompt], chat: bool) -> tuple[list[Any], tuple[int, ...]]:
+        """Also returns the tokens beside EOS that end an answer."""
+        if not chat:
+            return self._encode(prompts, with_start=self.published), ()
+        form = ChatFormat(self.tokenizer)
+        return [form.prompt(_as_messages(prompt, index)) for index, prompt in enumerate(prompts)], form.end_of_turn()
 
     def _encode(self, prompts: Sequence[Any], with_start: bool) -> list[Any]:
         def encode(text: str) -> list[int]:

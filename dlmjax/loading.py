@@ -6,6 +6,7 @@ from typing import Literal, cast
 import jax
 from jax.sharding import Mesh
 
+from dlmjax.continuous_model import model_class
 from dlmjax.errors import UsageError
 from dlmjax.language_model import LanguageModel
 from dlmjax.parallel.mesh import make_mesh
@@ -36,7 +37,7 @@ def load(
 def load_stored(stored: StoredModel, dtype: str | None, mesh: Mesh | None) -> LanguageModel:
     asked = dtype or (stored.run_config["model"]["dtype"] if stored.run_config else "auto")
     config, mesh = dataclasses.replace(stored.config, dtype=compute_dtype(asked)), make_mesh() if mesh is None else mesh
-    return LanguageModel(
+    return model_class(config)(
         config,
         {} if stored.oracle else stored.read_params(mesh, config.dtype),
         stored.tokenizer,

@@ -52,7 +52,7 @@ class StoredModel:
 
     def read_params(self, mesh: Mesh, dtype: str = "float32") -> Params:
         def held_as(path: jax.tree_util.KeyPath, weight: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
-            return weight.update(dtype=jnp.dtype(dtype)) if is_cast(path) else weight
+            return weight.update(dtype=jnp.dtype(dtype)) if is_cast(path) and not self.config.latent else weight
 
         with jax.set_mesh(mesh):
             return self.read(jax.tree.map_with_path(held_as, abstract_params(self.config, mesh)))
@@ -119,7 +119,7 @@ def _from_workdir(workdir: UPath, step: int | None, weights: str) -> StoredModel
 
     def read(like: Params) -> Params:
         lora = record.model.lora
-        if lora is None:
+        if lora is None and (weights == "raw" or record.model.classifier is None):
             return restore_part(workdir, chosen, "params" if weights == "raw" else "ema", like)
         adapted = abstract_params(record.model, like["embedding"].sharding.mesh)
         params = restore_part(workdir, chosen, "params", adapted)
@@ -127,7 +127,8 @@ def _from_workdir(workdir: UPath, step: int | None, weights: str) -> StoredModel
             params = with_part(params, restore_part(workdir, chosen, "ema", trained_part(record.model, adapted)))
 
         def merge(params: Params) -> Params:
-            return jax.tree.map(lambda new, leaf: new.astype(leaf.dtype), merge_adapters(params, lora.scale), like)
+            merged = merge_adapters(params, lora.scale) if lora else params
+            return jax.tree.map(lambda new, leaf: new.astype(leaf.dtype), merged, like)
 
         return jax.jit(merge, out_shardings=jax.tree.map(lambda leaf: leaf.sharding, like))(params)
 

@@ -19,7 +19,15 @@ class Batch(NamedTuple):
     is_prefix: Bool[Array, "B L"]
     """The split that the pipeline drew for each document, or the prompt where there is one."""
     extras: Any = None
-    """Any pytree with a leading row axis. The pipeline gives `{"is_fill": [B, L]}`."""
+    """Any pytree with a leading row axis. The pipeline gives `{"is_fill": [B, L]}`, and a classifier's `labels`."""
+
+
+class Labels(NamedTuple):
+    """What a classifier is to find in each row."""
+
+    attributes: Bool[Array, "B A"]
+    spans: Int[Array, "B M 3"]
+    """A label, a start and a stop, in tokens after the prompt. An empty span is padding."""
 
 
 class Layout(NamedTuple):

@@ -1,4 +1,4 @@
-"""Measure the gaps between how a masked model was trained and how it is decoded."""
+"""Measure the gaps between how a diffusion model was trained and how it is decoded."""
 
 import argparse
 import functools
@@ -29,7 +29,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--measures",
         type=lambda text: tuple(text.split(",")),
         metavar="A,B",
-        help="of prompt_gap, entropy_gap, planner_gap and shift (default: all)",
+        help="of prompt_gap, entropy_gap, planner_gap, shift and drift (default: all that fit)",
     )
     flag("--seq-len", type=positive, metavar="N", help="default: the shortest that the models were trained on, or 256")
     flag("--max-rows", type=positive, metavar="N", help="documents (default: 128)")
@@ -70,9 +70,7 @@ def run(args: argparse.Namespace) -> None:
     as_trained = {key: trained[0][key] for key in READ_OPTIONS if key != "format"} if trained else {}
     terminal, protocol = Terminal(), Protocol(**given(args, _PROTOCOL) | {"seq_len": args.seq_len or seq_len})
     diagnosis = Diagnosis(args.data, ReadOptions(**as_trained | given(args, READ_OPTIONS)), protocol, terminal)
-    diagnosis.check(
-        {name: (model.pattern, model.config.context_length, model.oracle) for name, model in stored.items()}
-    )
+    diagnosis.check({name: (model.pattern, model.config, model.oracle) for name, model in stored.items()})
     out = as_path(args.out or f"runs/diagnosis/{Path(args.model).name.replace(':', '_')}")
     if out.exists() and not out.is_dir():
         raise UsageError(f"--out {out} is a file. Give a folder.")

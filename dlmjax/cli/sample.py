@@ -5,10 +5,23 @@ import contextlib
 import dataclasses
 import signal
 import sys
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 import dlmjax
-from dlmjax.cli.common import add_json_argument, add_model_arguments, load_model, positive, print_json
+from dlmjax.cli.common import (
+    add_continuous_arguments,
+    add_json_argument,
+    add_model_arguments,
+    load_model,
+    positive,
+    print_json,
+)
 from dlmjax.errors import UsageError
+
+if TYPE_CHECKING:
+    from dlmjax.sampling import Sample
+    from dlmjax.stored_model import StoredModel
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -58,6 +71,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     flag("--batch-size", type=int, metavar="N", help="prompts decoded at once (default: 16)")
     flag("--trace", action="store_true", help="add each token's step, confidence, entropy and remasks to --json")
+    flag = add_continuous_arguments(parser)  # type: ignore[assignment]
+    flag(
+        "--control", action="append", metavar="LABEL", help="guide toward ATTRIBUTE=VALUE, or a span's LABEL@START:STOP"
+    )
+    flag("--fluency", type=float, metavar="L", help="how much guidance is held back (default: 0.01, or 0.1 for a span)")
+    flag("--control-updates", type=int, metavar="N", help="after each step (default: 3); 0 is the unguided baseline")
     parser.add_argument("--watch", action="store_true", help="show the text being denoised, on standard error")
     add_json_argument(parser)
 
@@ -75,9 +94,9 @@ def run(args: argparse.Namespace) -> None:
     stored, model = load_model(args)
 
     from dlmjax.display.watch import Watcher
-    from dlmjax.sampling import Decoding
+    from dlmjax.sampling import Decoding, LatentDecoding
 
-    decoding = {field.name: getattr(args, field.name) for field in dataclasses.fields(Decoding) if field.name in args}
+    decoding = {name: getattr(args, name) for name in vars(Decoding()) | vars(LatentDecoding()) if name in args}
     console = Terminal().console
     console.quiet = False  # Steps are reported to whichever host has the mesh's first device.
     watcher = Watcher(model.tokenizer, prompts, suffixes, console) if args.watch else None
@@ -87,6 +106,9 @@ def run(args: argparse.Namespace) -> None:
         stack.enter_context(watcher or contextlib.nullcontext())
         samples = model.sample(prompts, suffixes=suffixes, chat=args.chat, observer=watcher, **decoding)
 
+    success = _control_success(decoding.get("control", []), samples, stored)
+    for control, share in success.items():
+        Terminal().say(f"Control success for {control}: {share:.1%} of {len(samples)} sample(s).")
     if args.json:
         records = [
             {"prompt": prompt, **({"suffix": suffix} if suffix else {})}
@@ -101,10 +123,23 @@ def run(args: argparse.Namespace) -> None:
         }
         options = vars(model.options(decoding))
         settings = source | {"pattern": vars(model.pattern), "chat": args.chat} | options
-        print_json({"model": args.model, "settings": settings, "samples": records})
+        print_json(
+            {"model": args.model, "settings": settings, "samples": records}
+            | ({"control_success": success} if success else {})
+        )
         return
     text = "\n\n---\n\n".join(
         (sample.text if args.chat else prompt + sample.text + suffix)
         for prompt, suffix, sample in zip(prompts, suffixes, samples, strict=True)
     )
     print(printable(text) if sys.stdout.isatty() else text)
+
+
+def _control_success(controls: Sequence[str], samples: Sequence["Sample"], stored: "StoredModel") -> dict[str, float]:
+    """Judges every attribute, and the spans of a model whose labels came from the grammar that we can parse."""
+    from dlmjax.data import grammar
+    from dlmjax.evaluation.control import control_success
+
+    parser = grammar.parse if stored.run_config and stored.run_config["data"]["train"] == [grammar.NAME] else None
+    judged = (control for control in controls if parser or "=" in control)
+    return {control: control_success(samples, control, stored.tokenizer, parser) for control in judged}

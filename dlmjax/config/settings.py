@@ -165,8 +165,27 @@ class CtcSettings(Group):
     slack_ratio: Share | None = None
 
 
+class PenaltySettings(Group):
+    weight: NonNegativeFloat | None = None
+    range: NonNegativeFloat = 1.0
+    gamma1: NonNegativeFloat = 1.0
+    gamma2: NonNegativeFloat = 0.0
+    fresh_noise: bool = False
+
+
+class ContinuousSettings(Group):
+    dim: PositiveInt = 64
+    schedule: Literal["sqrt", "linear", "cosine"] = "sqrt"
+    steps: Annotated[int, Field(ge=3)] = 2000
+    loss_aware: bool = False
+
+
+class ClassifierSettings(Group):
+    layers: PositiveInt = 2
+
+
 class ObjectiveSettings(Group):
-    name: Literal["pcd", "masked", "ar", "block", "custom"] = "pcd"
+    name: Literal["pcd", "masked", "ar", "block", "continuous", "classifier", "custom"] = "pcd"
     custom: Any = Field(default=None, exclude=True)
     """An `Objective`. Code is never stored: the workdir records only the name `custom`."""
     schedule: Literal["linear", "cosine", "polynomial"] = "linear"
@@ -180,6 +199,9 @@ class ObjectiveSettings(Group):
     position_bias: float = 0.0
     papl: PaplSettings = PaplSettings()
     ctc: CtcSettings = CtcSettings()
+    continuous: ContinuousSettings = ContinuousSettings()
+    penalty: PenaltySettings = PenaltySettings()
+    classifier: ClassifierSettings = ClassifierSettings()
 
 
 class OptimizerSettings(Group):

@@ -22,6 +22,7 @@ _LAST_LINE_START = re.compile(r".*\S\n(?=\S)", re.DOTALL)
 _NOT_TEXT = re.compile("[\ud800-\udfff]")
 
 _ROLES = ("text", "prompt", "context", "response", "messages")
+_LABEL_FIELDS = ("attributes", "spans")
 _RECORD_KINDS = (
     {"messages": "messages"},
     {"prompt": "prompt", "response": "response"},
@@ -57,6 +58,8 @@ class Piece(NamedTuple):
     """Set for an assistant's turn in a conversation."""
     place: str = ""
     """The file and line of a pair or turn, whose rendering may yet fail."""
+    record: Mapping[str, Any] | None = None
+    """The whole record, for its labels."""
 
     @property
     def is_example(self) -> bool:
@@ -199,6 +202,7 @@ def _read_parquet(path: UPath, options: ReadOptions) -> Iterator[Piece]:
         with path.open("rb") as raw:
             file = pyarrow.parquet.ParquetFile(raw, buffer_size=1 << 20, pre_buffer=False)
             columns = list(_fields_to_read(file.schema_arrow.names, str(path), options).values())
+            columns += [name for name in _LABEL_FIELDS if name in file.schema_arrow.names and name not in columns]
             batches = file.iter_batches(batch_size=64, columns=columns, use_threads=False)
             for number, record in enumerate((row for batch in batches for row in batch.to_pylist()), 1):
                 yield from _read_record(record, f"{path}, row {number}", options)
@@ -209,19 +213,22 @@ def _read_parquet(path: UPath, options: ReadOptions) -> Iterator[Piece]:
 def _read_record(record: Mapping[str, Any], place: str, options: ReadOptions) -> Iterator[Piece]:
     fields = _fields_to_read(list(record), place, options)
     if "text" in fields:
-        yield from cut_document([string_field(record, fields["text"], place)])
+        for piece in cut_document([string_field(record, fields["text"], place)]):
+            yield Piece(piece.text, piece.ends_document, place=place, record=record)
     elif "messages" in fields:
         turns = checked_messages(record[fields["messages"]], place)
         answers = [index for index, turn in enumerate(turns) if turn["role"] == "assistant" and index]
         if not answers:
             raise UsageError(f"{place}: no turn of the conversation is an answer with the role 'assistant'.")
         contents = [string_field(turn, "content", place) for turn in turns]
-        yield from (Piece(contents[index], earlier_turns=turns[:index], place=place) for index in answers)
+        yield from (
+            Piece(contents[index], earlier_turns=turns[:index], place=place, record=record) for index in answers
+        )
     else:
         prompt = string_field(record, fields["prompt"], place)
         if "context" in fields and record[fields["context"]]:
             prompt += "\n\n" + string_field(record, fields["context"], place)
-        yield Piece(string_field(record, fields["response"], place), prompt=prompt, place=place)
+        yield Piece(string_field(record, fields["response"], place), prompt=prompt, place=place, record=record)
 
 
 def _fields_to_read(fields: list[str], place: str, options: ReadOptions) -> dict[str, str]:

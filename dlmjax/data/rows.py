@@ -8,6 +8,7 @@ import numpy as np
 
 from dlmjax.data.selection import Selection
 from dlmjax.errors import UsageError
+from dlmjax.types import Labels
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,6 +30,7 @@ class Row(NamedTuple):
     is_prompt: np.ndarray
     is_fill: np.ndarray
     """EOS tokens after a document's own, which fill out its row."""
+    labels: Labels | None = None
 
 
 class Rows(Protocol):
@@ -83,6 +85,12 @@ class DocumentRows:
 
     def __len__(self) -> int:
         return int(self._first_rows[-1])
+
+    def openings(self) -> tuple[np.ndarray, np.ndarray]:
+        """Returns the rows that open a document, and those documents' numbers in the store."""
+        has_row = np.diff(self._first_rows) > 0
+        numbers = self._selection.document_numbers(self._documents.starts[has_row])
+        return self._first_rows[:-1][has_row][numbers >= 0], numbers[numbers >= 0]
 
     def __getitem__(self, index: int) -> Row:
         length = self._options.seq_len

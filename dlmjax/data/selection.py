@@ -49,6 +49,14 @@ class Selection:
         bounds = np.concatenate([[0], *ends])
         return Documents(bounds[:-1], np.diff(bounds), np.concatenate(prompt_lengths))
 
+    def document_numbers(self, places: np.ndarray) -> np.ndarray:
+        """Returns which of the store's documents starts at each place of this stream, or -1 if none does."""
+        span = np.searchsorted(self._starts, places, "right") - 1
+        in_store = np.array(self.spans)[span, 0] + places - self._starts[span]
+        starts = np.concatenate([[0], self.store.index(0, self.store.documents)["end"]])
+        numbers = np.searchsorted(starts, in_store)
+        return np.where(starts[numbers] == in_store, numbers, -1)
+
 
 def hold_out(store: TokenStore, share: float) -> tuple[Selection, Selection]:
     """Splits a store into training and validation parts. The split depends on no seed, so runs compare.

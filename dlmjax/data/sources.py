@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from upath import UPath
 
-from dlmjax.data import python_corpus, synthetic
+from dlmjax.data import grammar, python_corpus, synthetic
 from dlmjax.data.files import find_files, format_of
 from dlmjax.data.readers import Piece, ReadOptions, read_file
 
@@ -80,6 +80,8 @@ def _generated(given: str) -> _Generated | None:
     if synthetic.is_synthetic(given):
         corpus = synthetic.parse(given)
         return _Generated(repr(corpus), corpus.read)
+    if given == grammar.NAME:
+        return _Generated(grammar.IDENTITY, grammar.read_grammar)
     return (
         _Generated(python_corpus.identity(), python_corpus.read_python_corpus) if given == python_corpus.NAME else None
     )

@@ -62,4 +62,5 @@ class PrefixSampler:
             sizes = np.bincount(row.segments[~row.is_fill])[1:]
             ends = np.concatenate([[0], np.cumsum(sizes) - sizes + self.draw(sizes, rng)])
             is_prefix = np.arange(len(row.tokens)) < ends[row.segments]
-        return Batch(row.tokens, row.segments, is_prompt, is_prefix, {"is_fill": row.is_fill})  # type: ignore[arg-type]
+        extras = {"is_fill": row.is_fill} | ({} if row.labels is None else {"labels": row.labels})
+        return Batch(row.tokens, row.segments, is_prompt, is_prefix, extras)  # type: ignore[arg-type]

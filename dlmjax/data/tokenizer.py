@@ -66,6 +66,11 @@ class Tokenizer:
             for text, ids in zip(texts, arrays, strict=True)
         ]
 
+    def token_span(self, text: str, start: int, stop: int) -> tuple[int, int]:
+        """Returns where the tokens that overlap text[start:stop] start and stop."""
+        offsets = self._backend.encode(text, add_special_tokens=False).offsets
+        return sum(end <= start for _, end in offsets), sum(first < stop for first, _ in offsets)
+
     def encode_markup(self, text: str) -> list[int]:
         """Encodes a template's output, in which a special token's spelling is that token."""
         return self._markup_backend.encode(text, add_special_tokens=False).ids

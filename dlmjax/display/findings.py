@@ -178,4 +178,33 @@ SECTIONS = (
             Figure("by_dose.0.length", "Output length", "Tokens in the unshifted output."),
         ),
     ),
+    Section(
+        "drift",
+        "Drift",
+        "A continuous model trains on forward noise at every step, and samples on its own noise in a few long strides.",
+        "Distance Penalty and Adaptive Decay Sampling",
+        "objective.penalty.weight=2",
+        (
+            Figure(
+                "error",
+                "Prediction error",
+                "The RMS distance from z0, over all t. Its scale is that of the model's own embeddings.",
+                "above 0, as noise hides the text",
+                True,
+            ),
+            Figure(
+                "full",
+                "Drift in a single step",
+                "How far a reverse step lands from the forward latent, in units of its noise.",
+                "near 0",
+            ),
+            Figure(
+                "in_20_steps",
+                "Drift in 20 steps",
+                "The same at a twentieth of the schedule a step. Near 1, the next input is unlike any in training.",
+                "above 0",
+                True,
+            ),
+        ),
+    ),
 )

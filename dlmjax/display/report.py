@@ -137,7 +137,17 @@ def _shift_plots(models: Sequence[Model]) -> Iterator[_Plot]:
         yield _Plot(plots.curves(lines, "dose (% of content tokens)", f"share {name}"), caption)
 
 
+def _drift_plots(models: Sequence[Model]) -> Iterator[_Plot]:
+    by_t, by_stride = (
+        _curves(models, "drift.by_t", "t", "distance"),
+        _curves(models, "drift.by_stride", "stride", "distance"),
+    )
+    yield _Plot(plots.curves(by_t, "t", "distance / noise"), "Predicted against forward latents, in 20 steps.")
+    yield _Plot(plots.curves(by_stride, "stride", "distance / noise", doubling=True), "The same over all t, by stride.")
+
+
 _PLOTS = {
+    "drift": _drift_plots,
     "entropy_gap": _entropy_plots,
     "prompt_gap": _prompt_plots,
     "planner_gap": _planner_plots,

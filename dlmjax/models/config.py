@@ -55,6 +55,29 @@ class RopeScaling:
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
+class LatentConfig:
+    """A continuous model's embeddings, and the noise that its time input refers to."""
+
+    dim: int
+    schedule: Literal["sqrt", "linear", "cosine"]
+    steps: int
+
+    def __post_init__(self) -> None:
+        if self.dim < 1 or self.steps < 3 or self.schedule not in ("sqrt", "linear", "cosine"):
+            raise UsageError(
+                f"Continuous diffusion needs dim >= 1, steps >= 3 and a sqrt, linear or cosine schedule; got {self}."
+            )
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class ClassifierConfig:
+    layers: int
+    attributes: tuple[str, ...]
+    """Each is NAME=VALUE."""
+    spans: tuple[str, ...]
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
 class ModelConfig:
     """A transformer's shape, and how it is computed.
 
@@ -83,6 +106,10 @@ class ModelConfig:
     norm_eps: float = 1e-6
     experts: ExpertConfig | None = None
     lora: LoraConfig | None = None
+    latent: LatentConfig | None = None
+    """Makes it a continuous model."""
+    classifier: ClassifierConfig | None = None
+    """Guides a continuous model, which is frozen while it trains."""
     dtype: Literal["float32", "bfloat16"] = "float32"
     """The type of activations and matmuls. Weights are cast to it at each use."""
     scan: bool = False

@@ -20,7 +20,7 @@ def with_tokens(config: ModelConfig, **ids: Any) -> ModelConfig:
 
 
 def convert(params: Params, source: ModelConfig, target: ModelConfig, tokens: int, key: PRNGKeyArray) -> Params:
-    """Adds what `target` has and `source` lacks: special tokens, and adapters. `tokens` counts the tokenizer's ids."""
+    """Adds what `target` has and `source` lacks: special tokens, adapters or a classifier. `tokens` counts the ids."""
     pairs = (source.mask_id, target.mask_id), (source.slack_id, target.slack_id)
     params, added = dict(params), jnp.array([new for old, new in pairs if old is None and new is not None], int)
     for name in {"embedding", "head"} & params.keys() if len(added) else ():
@@ -29,7 +29,8 @@ def convert(params: Params, source: ModelConfig, target: ModelConfig, tokens: in
         mean = params[name].mean(axis=0, where=((ids < tokens) & ~jnp.isin(ids, added))[:, None])
         fresh = jnp.tile(mean, (target.vocab_size - source.vocab_size, 1))
         params[name] = jnp.concatenate([params[name], fresh]).at[added].set(mean)
-    return _overlay(init_params(target, key), params) if target.lora else params
+    params.pop("classifier", None)  # It fits only the embeddings and the labels that it was trained on.
+    return _overlay(init_params(target, key), params) if target.lora or target.classifier else params
 
 
 def _overlay(fresh: Params, stored: Params) -> Params:

@@ -10,10 +10,11 @@ from dlmjax.models.params import Params
 
 
 def trained_part(config: ModelConfig, params: Params) -> Params:
-    """Returns the tree with None for each frozen weight. With LoRA, all but the adapters are frozen."""
-    if config.lora is None:
+    """Returns the tree with None for each frozen weight. Adapters or a classifier freeze all the rest."""
+    if config.lora is None and config.classifier is None:
         return params
-    return jax.tree.map_with_path(lambda path, leaf: leaf if "adapters" in jax.tree_util.keystr(path) else None, params)
+    name = "adapters" if config.lora else "classifier"
+    return jax.tree.map_with_path(lambda path, leaf: leaf if name in jax.tree_util.keystr(path) else None, params)
 
 
 def with_part(params: Params, part: Params) -> Params:

@@ -1,4 +1,4 @@
-"""Moves between a `Transformer` and its parameters, a plain nested dict that compiled functions take."""
+"""Moves between a model and its parameters, a plain nested dict that compiled functions take."""
 
 import functools
 from typing import Any
@@ -9,6 +9,7 @@ from jax.sharding import Mesh, NamedSharding
 from jaxtyping import PRNGKeyArray
 
 from dlmjax.models.config import ModelConfig
+from dlmjax.models.denoiser import EmbeddingDenoiser
 from dlmjax.models.transformer import Transformer
 from dlmjax.parallel.sharding import partition
 
@@ -16,11 +17,11 @@ Params = dict[str, Any]
 
 
 def init_params(config: ModelConfig, key: PRNGKeyArray) -> Params:
-    return nnx.to_pure_dict(nnx.state(Transformer(config, nnx.Rngs(key))))
+    return nnx.to_pure_dict(nnx.state(_create(config, nnx.Rngs(key))))
 
 
-def bind(config: ModelConfig, params: Params) -> Transformer:
-    """Returns the model that has these parameters. This is free inside `jax.jit`."""
+def bind(config: ModelConfig, params: Params) -> Any:
+    """Returns the `Transformer` or `EmbeddingDenoiser` that has these parameters. This is free inside `jax.jit`."""
     return nnx.merge(_skeleton(config)[0], params)
 
 
@@ -46,6 +47,10 @@ def count_params(config: ModelConfig) -> int:
     return sum(leaf.size for path, leaf in shapes if "router_bias" not in jax.tree_util.keystr(path))
 
 
+def _create(config: ModelConfig, rngs: nnx.Rngs) -> Transformer | EmbeddingDenoiser:
+    return EmbeddingDenoiser(config, rngs) if config.latent else Transformer(config, rngs)
+
+
 @functools.cache
-def _skeleton(config: ModelConfig) -> tuple[nnx.GraphDef[Transformer], nnx.State]:
-    return jax.eval_shape(lambda: nnx.split(Transformer(config, nnx.Rngs(0))))
+def _skeleton(config: ModelConfig) -> tuple[nnx.GraphDef[Any], nnx.State]:
+    return jax.eval_shape(lambda: nnx.split(_create(config, nnx.Rngs(0))))

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jaxtyping import PRNGKeyArray
 
+from dlmjax.models.config import LatentConfig
 from dlmjax.models.transformer import Transformer
 from dlmjax.patterns import Pattern
 from dlmjax.types import Batch, Context, Terms, View
@@ -23,7 +24,7 @@ class Objective(NamedTuple):
 
     corrupt: Callable[[PRNGKeyArray, Batch, Context], View]
     """Holds all the randomness, and runs once on the global batch."""
-    loss: Callable[[Transformer, View], Terms] = weighted_cross_entropy
+    loss: Callable[[Any, View], Terms] = weighted_cross_entropy
     """Runs on any subset of the view's rows, so each term must be a sum over rows."""
     init: Callable[[], Any] = lambda: None
     """Returns the first state, any pytree of arrays. `corrupt` finds it in `context.state`."""
@@ -33,3 +34,5 @@ class Objective(NamedTuple):
     """How to decode and evaluate the trained model. By default it is read off the first view's layout."""
     uses_slack: bool = False
     """Asks for a slack token, as `context.slack_id`, and for unpacked rows."""
+    latent: LatentConfig | None = None
+    """Asks for an `EmbeddingDenoiser` as the model, in place of a `Transformer`."""

@@ -18,6 +18,7 @@ from dlmjax.parallel.sharding import partition
 from dlmjax.paths import as_path, is_local
 from dlmjax.stored_model import find_model
 from dlmjax.training import build
+from dlmjax.training.objective_choice import build_objective
 from dlmjax.training.step import Trainer
 from dlmjax.types import Batch, Context
 
@@ -73,10 +74,13 @@ def rehearse(settings: Settings, mesh: Mesh | AbstractMesh) -> Rehearsal:
     if settings.model.dtype == "auto":  # On this machine it might mean float32.
         settings = settings.model_copy(update={"model": settings.model.model_copy(update={"dtype": "bfloat16"})})
     source, vocabulary = _stand_ins(settings)
-    objective = build.build_objective(settings.objective)
+    if settings.objective.name == "classifier":
+        raise UsageError("A classifier's shape follows its data's labels, and a plan reads no data. Plan its model.")
+    objective = build_objective(settings.objective)
     if objective.uses_slack:  # Which ids are special changes no shape, and a published table has spare rows.
         vocabulary = vocabulary._replace(slack_id=0)
     model = build.build_model_config(settings, vocabulary, source)
+    model = build.with_latents(model, settings, objective.latent, None, is_inherited=source is not None)
     build.check_batch(settings, mesh)
     build.check_divisible(model, mesh)
     context = Context(

@@ -25,8 +25,8 @@ class Job:
         program: Program,
     ) -> None:
         self.index, self._model, self._program = index, model, program
-        self._suffix = self._checked_ids(suffix, "suffix")
-        self._prompt = self._checked_ids(prompt, "prompt")
+        self._suffix = checked_ids(suffix, model.vocab_size, "suffix", index)
+        self._prompt = checked_ids(prompt, model.vocab_size, "prompt", index)
         needs_start = not self._prompt and program.attention == "causal"
         if needs_start and not model.first_tokens:
             self._prompt = [model.eos_id]  # Published models learn documents that follow an EOS.
@@ -118,13 +118,14 @@ class Job:
             )
         return int(asked)
 
-    def _checked_ids(self, ids: Sequence[int], kind: str) -> list[int]:
-        array, size = np.asarray(ids), self._model.vocab_size
-        if array.ndim != 1 or (array.size and array.dtype.kind not in "iu"):
-            raise UsageError(f"Each {kind} must be a list of token ids; {kind} {self.index + 1} is {ids!r:.60}.")
-        if array.size and not 0 <= array.min() <= array.max() < size:
-            raise UsageError(f"The ids of {kind} {self.index + 1} must be from 0 to {size - 1}.")
-        return array.tolist()
+
+def checked_ids(ids: Sequence[int], vocab_size: int, kind: str, index: int) -> list[int]:
+    array = np.asarray(ids)
+    if array.ndim != 1 or (array.size and array.dtype.kind not in "iu"):
+        raise UsageError(f"Each {kind} must be a list of token ids; {kind} {index + 1} is {ids!r:.60}.")
+    if array.size and not 0 <= array.min() <= array.max() < vocab_size:
+        raise UsageError(f"The ids of {kind} {index + 1} must be from 0 to {vocab_size - 1}.")
+    return array.tolist()
 
 
 def _before(tokens: list[int], ends: Sequence[int]) -> list[int]:

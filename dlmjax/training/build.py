@@ -1,16 +1,16 @@
-"""Turns settings into the mesh, model and objective that they describe, and checks them against each other."""
+"""Turns settings into the mesh, model and trainer that they describe, and checks them against each other."""
 
 import dataclasses
 from typing import Any, Protocol
 
 from jax.sharding import AbstractMesh, Mesh
 
-from dlmjax import corruption, objectives
-from dlmjax.config.parsing import flatten
-from dlmjax.config.settings import ExpertSettings, ModelSettings, ObjectiveSettings, Settings
+from dlmjax import objectives
+from dlmjax.config.settings import ExpertSettings, ModelSettings, Settings
+from dlmjax.data.labels import LabelSet
 from dlmjax.errors import UsageError
 from dlmjax.loading import compute_dtype
-from dlmjax.models.config import ExpertConfig, LoraConfig, ModelConfig
+from dlmjax.models.config import ClassifierConfig, ExpertConfig, LatentConfig, LoraConfig, ModelConfig
 from dlmjax.models.conversion import with_tokens
 from dlmjax.parallel.mesh import make_mesh
 from dlmjax.parallel.sharding import shard_count
@@ -19,14 +19,6 @@ from dlmjax.training.step import Trainer
 from dlmjax.types import Context
 
 _NOT_ARCHITECTURE = ("dtype", "scan", "remat", "attention_kernel", "context_length")
-_NOISE_KEYS = ("schedule", "power", "t_range", "weighted", "position_bias", "papl", "ctc")
-_KEYS_READ_BY = {
-    "pcd": (*_NOISE_KEYS, "score_prompt", "pcd"),
-    "masked": (*_NOISE_KEYS, "shift"),
-    "ar": ("score_prompt",),
-    "block": (*_NOISE_KEYS, "block"),
-    "custom": (),
-}
 
 
 class Vocabulary(Protocol):
@@ -130,6 +122,28 @@ def architecture(config: ModelConfig) -> dict[str, Any]:
     return {f"model.{key}": value for key, value in vars(config).items() if key not in _NOT_ARCHITECTURE}
 
 
+def with_latents(
+    config: ModelConfig, settings: Settings, latent: LatentConfig | None, labels: LabelSet | None, is_inherited: bool
+) -> ModelConfig:
+    """Makes the model continuous if its objective is, with a classifier if there are labels to learn."""
+    if is_inherited and bool(config.latent) != bool(latent):
+        kind, mend = (
+            ("continuous", "Set objective.name=continuous") if config.latent else ("not continuous", "Unset it")
+        )
+        raise UsageError(f"The model of init_from is {kind}, so its weights do not fit this objective. {mend}.")
+    if is_inherited and config.latent and config.latent != latent:
+        keys = ", ".join(f"objective.continuous.{key}={value}" for key, value in vars(config.latent).items())
+        raise UsageError(f"The model of init_from was trained with {keys}. Set the same.")
+    if latent and config.lora:
+        raise UsageError("LoRA does not serve continuous models. Set lora.rank=0.")
+    if labels and not is_inherited:
+        raise UsageError("A classifier reads a trained continuous model's embeddings. Name that model in init_from.")
+    classifier = labels and ClassifierConfig(
+        layers=settings.objective.classifier.layers, attributes=labels.attributes, spans=labels.spans
+    )
+    return dataclasses.replace(config, latent=latent, classifier=classifier)
+
+
 def check_divisible(config: ModelConfig, mesh: Mesh | AbstractMesh) -> None:
     """Refuses a mesh that would silently copy the weights that it was asked to split."""
     sizes = [("tensor", "heads", config.heads), ("fsdp", "width", config.width)]
@@ -139,55 +153,6 @@ def check_divisible(config: ModelConfig, mesh: Mesh | AbstractMesh) -> None:
     for axis, key, size in sizes:
         if size % mesh.shape[axis]:
             raise UsageError(f"mesh.{axis}={mesh.shape[axis]} does not divide model.{key}={size}. Change one of them.")
-
-
-def build_objective(settings: ObjectiveSettings) -> objectives.Objective:
-    if settings.name == "custom":
-        if not isinstance(settings.custom, objectives.Objective):
-            raise UsageError(
-                "A custom objective must be a dlmjax.Objective, given as config.objective.custom or as "
-                f"dlmjax.train(..., objective=...); got {settings.custom!r}."
-            )
-        return settings.custom
-    if settings.shift and settings.name != "masked":
-        raise UsageError(f"Only the masked objective can be shifted, not {settings.name}. Unset objective.shift.")
-    if settings.name == "ar":
-        if settings.position_bias or settings.papl.alpha or settings.ctc.weight or settings.ctc.slack_ratio:
-            raise UsageError(
-                "objective.position_bias, papl and ctc change how masks are drawn and scored, and the ar objective "
-                "has none. Unset them, or choose masked, pcd or block."
-            )
-        return objectives.ar(score_prompt=settings.score_prompt)
-    schedules = {
-        "linear": corruption.linear(),
-        "cosine": corruption.cosine(),
-        "polynomial": corruption.polynomial(settings.power),
-    }
-    noise: dict[str, Any] = {
-        "schedule": schedules[settings.schedule],
-        "t_range": settings.t_range,
-        "weighted": settings.weighted,
-    }
-    try:
-        noise |= _methods(settings)
-        if settings.name == "masked":
-            return objectives.masked(shift=settings.shift, **noise)
-        pcd = {"score_prompt": settings.score_prompt, **settings.pcd.model_dump()}
-        if settings.name == "block":
-            return objectives.block(**settings.block.model_dump(), **(pcd if settings.block.pcd else {}), **noise)
-        return objectives.pcd(**pcd, **noise)
-    except UsageError as error:
-        raise UsageError(f"In the config's objective group: {error}") from None
-
-
-def _methods(settings: ObjectiveSettings) -> dict[str, Any]:
-    """A method of strength 0 is left out, so that it costs nothing and adds no token."""
-    papl, ctc = settings.papl, settings.ctc
-    return {
-        "position_bias": settings.position_bias,
-        "papl": objectives.Papl(**papl.model_dump()) if papl.alpha else None,
-        "ctc": objectives.Ctc(**ctc.model_dump(exclude_none=True)) if ctc.weight or ctc.slack_ratio else None,
-    }
 
 
 def build_trainer(
@@ -207,12 +172,3 @@ def build_trainer(
         bias_rate=settings.balance.bias_rate,
         balance_weight=settings.balance.loss_weight,
     )
-
-
-def ignored_objective_keys(settings: ObjectiveSettings) -> list[str]:
-    """Lists the keys that were set but that this objective does not read."""
-    defaults, read = flatten(ObjectiveSettings().model_dump()), ("name", *_KEYS_READ_BY[settings.name])
-    read += _KEYS_READ_BY["pcd"] if settings.name == "block" and settings.block.pcd else ()
-    changed = (key for key, value in flatten(settings.model_dump()).items() if value != defaults[key])
-    read = tuple(key for key in read if key != "papl" or settings.papl.alpha)
-    return [f"objective.{key}" for key in changed if key.partition(".")[0] not in read]

@@ -8,8 +8,9 @@ from upath import UPath
 
 from dlmjax.config.settings import DataSettings
 from dlmjax.data.datasets import Source, find_source, open_store, raw_corpora
+from dlmjax.data.labels import LabelledRows, LabelSet
 from dlmjax.data.readers import ReadOptions
-from dlmjax.data.rows import JoinedRows, RowOptions, Rows, make_rows
+from dlmjax.data.rows import DocumentRows, JoinedRows, RowOptions, Rows, make_rows
 from dlmjax.data.selection import Selection, hold_out
 from dlmjax.data.store import TokenStore, digest, is_store
 from dlmjax.data.tokenizer import Tokenizer
@@ -29,10 +30,12 @@ class Corpora:
     held_out: Sequence[Selection]
     train: Sequence[Rows]
     valid: Rows
+    labels: LabelSet | None = None
 
     @property
     def fingerprint(self) -> str:
-        return fingerprint_of(self.selections)
+        tokens = fingerprint_of(self.selections)
+        return digest([tokens, self.labels.by_source[: len(self.train)]]) if self.labels else tokens
 
 
 def options_of(kind: type[Options], data: DataSettings) -> Options:
@@ -72,6 +75,7 @@ def open_corpora(
     tokenizer: Tokenizer,
     cache: UPath,
     report: Report,
+    labels: LabelSet | None = None,
 ) -> Corpora:
     """Only host 0 reads the sources. The others open the tokens that it has prepared."""
     # Validation files are small, so a fault in one shows before the long work on the others.
@@ -82,9 +86,22 @@ def open_corpora(
         selections.append(kept)
         held_out += [held] if held else []
     train_rows = rows_of(selections, data, tokenizer, "training", report)
-    return Corpora(
-        selections, held_out, train_rows, JoinedRows(rows_of(held_out, data, tokenizer, "validation", report))
-    )
+    valid_rows = rows_of(held_out, data, tokenizer, "validation", report)
+    if labels:
+        train_rows = _with_labels(train_rows, labels.by_source[: len(data.train)], labels)
+        valid_rows = _with_labels(valid_rows, labels.by_source[-len(valid_rows) :], labels)
+    return Corpora(selections, held_out, train_rows, JoinedRows(valid_rows), labels)
+
+
+def _with_labels(sources: Sequence[Rows], by_source: Sequence[Any], labels: LabelSet) -> list[Rows]:
+    labelled: list[Rows] = []
+    for rows, documents in zip(sources, by_source, strict=True):
+        if not isinstance(rows, DocumentRows):
+            raise UsageError("Labels belong to whole documents, and a packed row cuts them. Set data.pack=False.")
+        labelled.append(LabelledRows(rows, documents, labels))
+    if not sum(map(len, labelled)):
+        raise UsageError("There are too few labelled records to hold any out. Give more, or set data.valid.")
+    return labelled
 
 
 def open_validation(data: DataSettings, tokenizer: Tokenizer, cache: UPath, report: Report) -> list[Selection]:

@@ -25,8 +25,8 @@ from dlmjax.parallel.compile_cache import use_compile_cache
 from dlmjax.parallel.transfer import own_rows, put_own_rows
 from dlmjax.paths import PathLike, as_path
 from dlmjax.training.agreement import Agreement, deferred_signals
-from dlmjax.training.build import ignored_objective_keys
 from dlmjax.training.monitor import Monitor, is_due
+from dlmjax.training.objective_choice import ignored_objective_keys
 from dlmjax.training.profiling import Profiler
 from dlmjax.training.setup import Run, set_up
 from dlmjax.training.sharing import await_record
@@ -88,7 +88,8 @@ def run_training(config: Config, workdir: PathLike, objective: Objective | None,
         use_compile_cache(shared=run.workdir / "compiled")
         state, validation = _take_steps(run, state, terminal)
     if validation is not None:
-        terminal.say(f"Finished with a {validation.summary()}; the corpus's unigram entropy is {baseline:.3f}.")
+        yardstick = "" if run.record.model.latent else f"; the corpus's unigram entropy is {baseline:.3f}"
+        terminal.say(f"Finished with a {validation.summary}{yardstick}.")
     return Outcome(run.model(state.params), validation)
 
 
@@ -126,7 +127,7 @@ def _take_steps(run: Run, state: TrainState, terminal: Terminal) -> tuple[TrainS
                         # Records come first, so that a kill just after the save loses none of them.
                         if evaluating:
                             validation = validate(state, step, writer)
-                            terminal.say(f"Step {step}: {validation.summary()}")
+                            terminal.say(f"Step {step}: {validation.summary}")
                     except Exception:
                         # A fault in validation must not cost the training before it, but a save takes every host.
                         saving = hosts.all_come(f"validation-{step}")
@@ -201,6 +202,9 @@ def _introduce(run: Run, terminal: Terminal) -> None:
             terminal.say(
                 f"A masked slot will be read from {slot} (objective.shift), which these weights must first learn."
             )
+    if model.classifier:
+        labels = len(model.classifier.attributes) + len(model.classifier.spans)
+        terminal.say(f"A classifier of {labels:,} labels is trained, and the model that it will guide is frozen.")
     if model.lora:
         adapters = count_params(model) - count_params(without_adapters(model))
         terminal.say(f"LoRA trains {adapters:,} of those parameters, and freezes the rest.")

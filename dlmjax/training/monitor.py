@@ -12,7 +12,7 @@ from dlmjax.training.utilization import Utilization
 from dlmjax.types import Terms
 from dlmjax.workdir.metrics import MetricsSink
 
-_SHOWN_TERMS = {"loss": "loss", "ar_loss": "ar", "diffusion_loss": "diff"}
+_SHOWN_TERMS = {"loss": "loss", "ar_loss": "ar", "diffusion_loss": "diff", "mse_loss": "mse", "ctc_loss": "ctc"}
 _SMOOTHING = 0.1
 
 

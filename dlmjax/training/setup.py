@@ -11,7 +11,9 @@ from upath import UPath
 import dlmjax
 from dlmjax.config.parsing import flatten, parse_settings
 from dlmjax.config.settings import Settings
+from dlmjax.continuous_model import model_class
 from dlmjax.data.datasets import Source
+from dlmjax.data.labels import read_labels
 from dlmjax.data.pipeline import row_stream
 from dlmjax.data.selection import first_tokens
 from dlmjax.data.splits import PrefixSampler
@@ -26,6 +28,7 @@ from dlmjax.stored_model import StoredModel, decoding_defaults
 from dlmjax.training import build, resume
 from dlmjax.training.corpora import Corpora, Report, choose_tokenizer, find_sources, open_corpora, store_selection
 from dlmjax.training.inspection import check_protocol, infer_pattern
+from dlmjax.training.objective_choice import build_objective
 from dlmjax.training.origin import Origin, find_origin
 from dlmjax.training.sharing import check_shared, shared_model, shared_tokenizer
 from dlmjax.training.step import Trainer, TrainState
@@ -59,7 +62,7 @@ class Run:
     def model(self, params: Params) -> LanguageModel:
         record = self.record
         decoding = decoding_defaults(record.hub_config, record.pattern)
-        return LanguageModel(
+        return model_class(record.model)(
             record.model,
             params,
             self.tokenizer,
@@ -83,7 +86,7 @@ def set_up(settings: Settings, workdir: UPath, report: Report) -> Run:
         flatten(settings.model_dump(mode="json")) | {"dlmjax": dlmjax.__version__, "jax": jax.__version__}
     )
     check_installed(settings.log.wandb)
-    mesh, objective = build.build_mesh(settings), build.build_objective(settings.objective)
+    mesh, objective = build.build_mesh(settings), build_objective(settings.objective)
     hosts.require_every_device(mesh)
     prefixes = PrefixSampler(**settings.data.prefix.model_dump())
     check_location(workdir)
@@ -109,6 +112,10 @@ def set_up(settings: Settings, workdir: UPath, report: Report) -> Run:
     inherited = source.config if source else earlier.model if earlier and earlier.inherited else None
     data_tokenizer, tokenizer = tokenizer, tokenizer.with_slack() if objective.uses_slack else tokenizer
     model = build.build_model_config(settings, tokenizer, inherited)
+    labels = None
+    if settings.objective.name == "classifier":  # Labels are not in the token store, so every host reads them.
+        labels = read_labels(*find_sources(settings.data, lambda line: None), tokenizer)
+    model = build.with_latents(model, settings, objective.latent, labels, is_inherited=inherited is not None)
     if inherited:
         settings = build.with_model_keys(settings, model)
     build.check_divisible(model, mesh)
@@ -123,7 +130,7 @@ def set_up(settings: Settings, workdir: UPath, report: Report) -> Run:
     # A cache_dir may be shared with other runs, so nothing is ever removed from one.
     own_cache = stored and not settings.data.cache_dir and hosts.is_leader()
     with _new_entries_removed_on_error(cache) if own_cache else contextlib.nullcontext():
-        corpora = open_corpora(settings.data, train_sources, valid_sources, data_tokenizer, cache, report)
+        corpora = open_corpora(settings.data, train_sources, valid_sources, data_tokenizer, cache, report, labels)
         if stored and corpora.fingerprint != stored.data:
             paths = ", ".join(stored.config["data"]["train"])
             change = f"data.train: the tokens to train on are not those of {paths} as it was, less any held out"

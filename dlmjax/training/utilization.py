@@ -25,13 +25,16 @@ class Utilization:
 
 
 def find_utilization(run: Run) -> Utilization | None:
-    """Returns None where the peak is unknown."""
+    """Returns None where the peak is unknown, and for a classifier, whose FLOPs are not counted."""
     settings, trainer = run.settings, run.trainer
     stated = settings.log.peak_tflops
     peak = stated * 1e12 if stated else peak_flops(trainer.mesh.devices.flat[0].device_kind)
-    if peak is None:
+    if peak is None or trainer.model.classifier:
         return None
     rows = settings.train.batch_size
     batch = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct((rows, *leaf.shape), leaf.dtype), run.stream[0])
     inputs = jax.eval_shape(trainer.corrupt, batch, 0, trainer.abstract_state.objective).inputs
-    return Utilization(trainer.model, inputs.shape[1], inputs.size / batch.tokens.size, peak * trainer.mesh.size)
+    passes = 1 if settings.objective.penalty.weight is None else 2
+    return Utilization(
+        trainer.model, inputs.shape[1], passes * inputs.size / batch.tokens.size, peak * trainer.mesh.size
+    )

@@ -1,9 +1,11 @@
-"""What a run does at each `eval.every`: the continuation bound on validation data, and a few samples."""
+"""What a run does at each `eval.every`: a score on validation data, and a few samples."""
 
 import dataclasses
 from typing import Any
 
-from dlmjax.evaluation.likelihood import Bound, continuation_bound
+from dlmjax.continuous_model import ContinuousModel
+from dlmjax.evaluation.denoising import denoising_scores
+from dlmjax.evaluation.likelihood import continuation_bound
 from dlmjax.models.lora import with_part
 from dlmjax.training.setup import Run
 from dlmjax.training.step import TrainState
@@ -14,12 +16,8 @@ _PROMPT_TOKENS = 16
 
 @dataclasses.dataclass(frozen=True)
 class Validation:
-    bound: Bound
+    summary: str
     samples: list[dict[str, str]]
-
-    def summary(self) -> str:
-        error = "" if self.bound.nelbo_stderr is None else f" ± {self.bound.nelbo_stderr:.3f}"
-        return f"continuation bound {self.bound.nelbo:.3f}{error} nats a token"
 
 
 class Validator:
@@ -35,38 +33,43 @@ class Validator:
         self._new_tokens = min(self._settings.sample_tokens, context - max(map(len, self._prompts), default=0))
 
     def __call__(self, state: TrainState, step: int, writer: MetricsSink) -> Validation:
-        bound = self._bound(state.params)
-        values: dict[str, Any] = {
-            "valid/nelbo": bound.nelbo,
-            "valid/nelbo_stderr": bound.nelbo_stderr,
-            "valid/bits_per_byte": bound.bits_per_byte,
-            **{f"valid/by_t/{span}": value for span, value in bound.by_t.items()},
-            **{f"valid/by_position/{span}": value for span, value in bound.by_position.items()},
-        }
+        summary, values = self._score(state.params)
         if state.ema is not None:
-            values["valid/ema_nelbo"] = self._bound(with_part(state.params, state.ema)).nelbo
+            name, value = next(iter(self._score(with_part(state.params, state.ema))[1].items()))
+            values[f"ema_{name}"] = value
+        values = {f"valid/{name}": value for name, value in values.items()}
         if samples := self._samples(state):
             values["samples"] = samples
             writer.write_texts(step, [sample["prompt"] + sample["text"] for sample in samples])
         writer.write(step, values)
-        return Validation(bound, samples)
+        return Validation(summary, samples)
 
-    def _bound(self, params: Any) -> Bound:
-        train = self._run.settings.train
-        return continuation_bound(
-            self._run.model(params),
-            self._run.corpora.valid,
-            max_rows=self._settings.rows,
-            batch_size=train.batch_size // train.microbatches,
-        )
+    def _score(self, params: Any) -> tuple[str, dict[str, Any]]:
+        """Returns a phrase for the terminal, and the metrics with the main one first."""
+        model, rows, train = self._run.model(params), self._run.corpora.valid, self._run.settings.train
+        sizes = {"max_rows": self._settings.rows, "batch_size": train.batch_size // train.microbatches}
+        if isinstance(model, ContinuousModel):
+            scores = denoising_scores(model, rows, **sizes)
+            if scores.classifier_loss is not None:
+                return f"classifier loss {scores.classifier_loss:.3f} nats a row", {
+                    "classifier_loss": scores.classifier_loss
+                }
+            by_t = {f"by_t/{span}": value for span, value in scores.by_t.items()}
+            return f"denoising accuracy {scores.accuracy:.3f}", {"accuracy": scores.accuracy, "mse": scores.mse, **by_t}
+        bound = continuation_bound(model, rows, **sizes)  # type: ignore[arg-type]
+        error = "" if bound.nelbo_stderr is None else f" ± {bound.nelbo_stderr:.3f}"
+        return f"continuation bound {bound.nelbo:.3f}{error} nats a token", {
+            "nelbo": bound.nelbo,
+            "nelbo_stderr": bound.nelbo_stderr,
+            "bits_per_byte": bound.bits_per_byte,
+            **{f"by_t/{span}": value for span, value in bound.by_t.items()},
+            **{f"by_position/{span}": value for span, value in bound.by_position.items()},
+        }
 
     def _samples(self, state: TrainState) -> list[dict[str, str]]:
-        samples = self._run.model(state.params).sample(
-            self._prompts,
-            max_new_tokens=self._new_tokens,
-            temperature=self._settings.temperature,
-            seed=self._run.settings.seed,
-        )
+        model = self._run.model(state.params)
+        warmth: dict[str, Any] = {} if model.config.latent else {"temperature": self._settings.temperature}
+        samples = model.sample(self._prompts, max_new_tokens=self._new_tokens, seed=self._run.settings.seed, **warmth)
         return [
             {"prompt": self._run.tokenizer.decode(prompt), "text": sample.text}
             for prompt, sample in zip(self._prompts, samples, strict=True)
@@ -80,7 +83,7 @@ class Validator:
             text = (row.segments == 1) & (row.tokens != self._run.tokenizer.eos_id)
             own = (
                 row.tokens[row.is_prompt]
-                if row.is_prompt.any()
+                if row.is_prompt.any() or self._run.record.model.latent  # That kind knows no other prompt.
                 else row.tokens[text][: min(_PROMPT_TOKENS, context // 2)]
             )
             prompts.append(own[: context - 1].tolist())

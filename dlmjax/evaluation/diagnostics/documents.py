@@ -15,7 +15,7 @@ from dlmjax.data.tokenizer import Tokenizer
 from dlmjax.errors import UsageError, suggestion
 from dlmjax.paths import as_path
 
-MEASURES = ("prompt_gap", "entropy_gap", "planner_gap", "shift")
+MEASURES = ("prompt_gap", "entropy_gap", "planner_gap", "shift", "drift")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -45,7 +45,7 @@ class Probe:
     def nll(self, canvas: Canvas, truth: np.ndarray, where: np.ndarray) -> np.ndarray:
         """Returns the true tokens' [B, L] cross-entropy."""
         network, pattern = self.model.network, self.model.pattern
-        return self._by_batch(
+        return self.by_batch(
             lambda canvas, *rest: _nll(network, _hidden(network, canvas, pattern), *rest), canvas, truth, where
         )
 
@@ -62,9 +62,9 @@ class Probe:
             truths = [oracle and log_probs(oracle, Pattern())] if exact else []
             return reader(log_probs(model.network, model.pattern), *truths, *arrays)
 
-        return self._by_batch(read_batch, canvas, slots, *arrays)
+        return self.by_batch(read_batch, canvas, slots, *arrays)
 
-    def _by_batch(self, function: Callable[..., Any], *arrays: Any) -> Any:
+    def by_batch(self, function: Callable[..., Any], *arrays: Any) -> Any:
         rows, shards, parts = len(jax.tree.leaves(arrays)[0]), shard_count("rows", self.model.mesh), []
         size = -(-self.batch_size // shards) * shards
         for first in range(0, rows, size):

@@ -14,6 +14,7 @@ from dlmjax.data.tokenizer_specs import byte_tokenizer
 from dlmjax.display.console import Terminal
 from dlmjax.errors import UsageError, suggestion
 from dlmjax.evaluation.diagnostics.documents import Protocol, draw_documents
+from dlmjax.evaluation.diagnostics.drift import drift
 from dlmjax.evaluation.diagnostics.entropy_gap import entropy_gap
 from dlmjax.evaluation.diagnostics.estimates import summarize
 from dlmjax.evaluation.diagnostics.planner_gap import planner_gap
@@ -21,6 +22,7 @@ from dlmjax.evaluation.diagnostics.probe import Probe
 from dlmjax.evaluation.diagnostics.prompt_gap import prompt_gap
 from dlmjax.evaluation.diagnostics.shift_sensitivity import shift_sensitivity
 from dlmjax.language_model import LanguageModel
+from dlmjax.models.config import ModelConfig
 from dlmjax.models.oracle import Oracle
 from dlmjax.parallel.mesh import make_mesh
 from dlmjax.paths import PathLike
@@ -34,13 +36,14 @@ _MEASURES = {
     "entropy_gap": entropy_gap,
     "planner_gap": planner_gap,
     "shift": shift_sensitivity,
+    "drift": drift,
 }
 
 
 def diagnose(
     models: LanguageModel | Mapping[str, LanguageModel], data: PathLike, *, quiet: bool = False, **protocol: Any
 ) -> dict[str, Any]:
-    """Measures the prompt gap, the entropy gap, the planner gap and the sensitivity to shifts.
+    """Measures the prompt gap, the entropy gap, the planner gap and the sensitivity to shifts; or the drift.
 
     Args:
       models: one, or several by name. An autoregressive one among them serves as the yardstick.
@@ -57,7 +60,7 @@ def diagnose(
     seq_len = min([DEFAULT_SEQ_LEN, *(model.config.context_length for model in named.values())])
     protocol.setdefault("seq_len", seq_len)
     diagnosis = Diagnosis([str(data)], ReadOptions(), Protocol(**protocol), Terminal(quiet))
-    diagnosis.check({name: (model.pattern, model.config.context_length, model.oracle) for name, model in named.items()})
+    diagnosis.check({name: (model.pattern, model.config, model.oracle) for name, model in named.items()})
     return diagnosis.run({name: functools.partial(named.__getitem__, name) for name in named})
 
 
@@ -75,14 +78,18 @@ class Diagnosis:
         self._data = list(data)
         self._sources: list[Source] = [find_source(path, options, terminal.say) for path in data]
 
-    def check(self, models: Mapping[str, tuple[Pattern, int, Oracle | None]]) -> None:
-        """Takes each model's pattern, context and oracle, so that a mistake shows before any weights are read."""
+    def check(self, models: Mapping[str, tuple[Pattern, ModelConfig, Oracle | None]]) -> None:
+        """Takes each model's pattern, config and oracle, so that a mistake shows before any weights are read."""
         if all(pattern.attention == "causal" for pattern, _, _ in models.values()):
             raise UsageError(
                 "An autoregressive model has none of these gaps. Give it beside a masked one, as a yardstick."
             )
-        for name, (_, context, oracle) in models.items():
-            if context < self._protocol.seq_len:
+        for name, (pattern, config, oracle) in models.items():
+            if not self._measures_of(pattern, config):
+                raise UsageError(
+                    f"None of those measures fits {name}. drift is for continuous models, and the rest for masked ones."
+                )
+            if (context := config.context_length) < self._protocol.seq_len:
                 raise UsageError(f"seq_len={self._protocol.seq_len} passes the context of {name}, {context}. Lower it.")
             if oracle not in (None, self._oracle):
                 raise UsageError(f"{name} is the oracle of one source. Give that same source as the data.")
@@ -90,13 +97,27 @@ class Diagnosis:
     def run(self, loaders: Mapping[str, Callable[[], LanguageModel]]) -> dict[str, Any]:
         """Holds one model at a time."""
         results = [self._measure(name, load()) for name, load in loaders.items()]
-        if self._oracle and not any(result["role"] == "oracle" for result in results):
+        if (
+            self._oracle
+            and all(result["role"] != "oracle" for result in results)
+            and any("drift" not in result for result in results)
+        ):
             oracle = self._oracle
             model = LanguageModel(oracle.config, {}, byte_tokenizer(), Pattern(), make_mesh(), oracle=oracle)
             results.append(self._measure("oracle", model))
         _add_excess(result for result in results if "entropy_gap" in result)
         settings = dataclasses.asdict(self._protocol) | {"data": self._data, "dlmjax": dlmjax.__version__}
         return {"format_version": FORMAT_VERSION, "settings": settings, "models": summarize(results)}
+
+    def _measures_of(self, pattern: Pattern, config: ModelConfig) -> list[str]:
+        fitting = (
+            {"drift"}
+            if config.latent
+            else {"entropy_gap"}
+            if pattern.attention == "causal"
+            else _MEASURES.keys() - {"drift"}
+        )
+        return [measure for measure in self._protocol.measures if measure in fitting]
 
     def _measure(self, name: str, model: LanguageModel) -> dict[str, Any]:
         protocol, is_causal = self._protocol, model.pattern.attention == "causal"
@@ -113,12 +134,11 @@ class Diagnosis:
             "rows": len(documents.tokens),
         }
         with self._terminal.progress() as show:
-            for measure in protocol.measures:
-                if measure == "entropy_gap" or not is_causal:
-                    on_pass = _counter(show, f"{name}: {measure.replace('_', ' ')}")
-                    result[measure] = _MEASURES[measure](
-                        Probe(model, protocol.batch_size, oracle, on_pass), documents, protocol
-                    )
+            for measure in self._measures_of(model.pattern, model.config):
+                on_pass = _counter(show, f"{name}: {measure.replace('_', ' ')}")
+                result[measure] = _MEASURES[measure](
+                    Probe(model, protocol.batch_size, oracle, on_pass), documents, protocol
+                )
         return result
 
 

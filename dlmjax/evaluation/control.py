@@ -1,0 +1,39 @@
+"""Control success: the share of outputs that do what a control asked."""
+
+import re
+from collections.abc import Callable, Iterable, Sequence
+
+from dlmjax.data.tokenizer import Tokenizer
+from dlmjax.errors import UsageError
+from dlmjax.sampling import Sample
+from dlmjax.sampling.continuous.options import parse_control
+
+Parser = Callable[[str], Iterable[tuple[int, int, str]]]
+
+
+def control_success(
+    samples: Sequence[Sample], control: str, tokenizer: Tokenizer, parser: Parser | None = None
+) -> float:
+    """Returns the share of samples that mention an attribute's value, or whose parse has the span.
+
+    Args:
+      samples: from a model's `sample`.
+      control: ATTRIBUTE=VALUE, which succeeds if VALUE stands in the text as whole words, in any case; or
+        LABEL@START:STOP, over the sample's tokens.
+      tokenizer: the model's.
+      parser: gives a text's (start, stop, label) spans, in characters. A span needs it.
+    """
+    wanted = parse_control(control)
+
+    def succeeds(sample: Sample) -> bool:
+        if isinstance(wanted, str):
+            return bool(re.search(rf"(?<!\w){re.escape(wanted.partition('=')[2])}(?!\w)", sample.text, re.IGNORECASE))
+        if parser is None:
+            raise UsageError(f"To judge {control}, give a parser.")
+        text, inside = tokenizer.decode(sample.tokens), tokenizer.decode(sample.tokens[wanted.start : wanted.stop])
+        stop = len(tokenizer.decode(sample.tokens[: wanted.stop]).rstrip())
+        return wanted.stop <= len(sample.tokens) and (stop - len(inside.strip()), stop, wanted.label) in map(
+            tuple, parser(text)
+        )
+
+    return sum(map(succeeds, samples)) / max(len(samples), 1)
