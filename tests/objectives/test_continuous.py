@@ -108,7 +108,7 @@ def test_the_partner_is_uniform_on_a_side_of_the_published_window(t, first, last
     assert scipy.stats.chisquare(np.bincount(partner - first), expected).pvalue > 1e-3
 
 
-@pytest.mark.parametrize("t", [3, 1900])
+@pytest.mark.parametrize("t", [0, 1900])
 def test_a_window_that_reaches_the_end_turns_the_penalty_off(t):
     partner, is_on = jax.device_get(DistancePenalty().partner(KEY, jnp.full(20_000, t), ABAR))
     assert is_on.mean() == pytest.approx(0.5, abs=0.02)

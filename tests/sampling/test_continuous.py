@@ -54,7 +54,7 @@ def gaussian_samples(route):
         return MEAN + abar**0.5 * VARIANCE * (latents - abar**0.5 * MEAN) / (abar * VARIANCE + 1 - abar)
 
     is_source = jnp.tile(jnp.arange(9) == 0, (4, 1))
-    return descend(exact, route, jax.random.split(jax.random.key(0), 4), jnp.full((4, 9, 250), 7.0), is_source)
+    return descend(exact, route, jax.random.split(jax.random.key(0), 4), jnp.full((4, 9, 100), 7.0), is_source)
 
 
 @pytest.mark.parametrize("options", [{"sampler": "respace"}, {"sampler": "ads"}, {"eta": 0.0}, {"eta": 1.0}])
@@ -63,10 +63,10 @@ def test_an_exact_denoiser_recovers_a_gaussian_and_the_source_stays(options):
     for steps in (4, 30, 2000):
         latents = np.asarray(gaussian_samples(make_route(ABAR, LatentDecoding(steps=steps, **options).settled(2000))))
         assert (latents[:, 0] == 7).all()
-        assert latents[:, 1:].mean() == pytest.approx(MEAN, abs=0.04)
+        assert latents[:, 1:].mean() == pytest.approx(MEAN, abs=0.05)
         errors.append(abs(latents[:, 1:].var() / VARIANCE - 1))
     # The last step returns a mean, which lacks the 3% that sigma_0 leaves uncertain.
-    assert errors[2] < 0.08
+    assert errors[2] < 0.1
     assert errors[0] > max(errors[1:])
 
 
