@@ -243,7 +243,8 @@ def _fields_to_read(fields: list[str], place: str, options: ReadOptions) -> dict
         if all(name in fields for role, name in kind.items() if role != "context" or role in named):
             return {role: name for role, name in kind.items() if name in fields}
     wanted = dict.fromkeys(
-        " with ".join(repr(name) for role, name in kind.items() if role != "context" or role in named) for kind in kinds
+        " with ".join(repr(name) for role, name in kind.items() if role != "context" or role in named)
+        for kind in kinds[::-1]
     )
     raise UsageError(
         f"{place}: there is no field {', nor '.join(wanted)}; its fields are {fields[:20]}. Name the right ones with "

@@ -35,7 +35,9 @@ def autoregressive_folder(folder, vocab_size, tied):
     return random_params(config)
 
 
-@pytest.mark.parametrize(("rows", "tied", "grown"), [(257, True, 320), (264, False, 264)])
+@pytest.mark.parametrize(
+    ("rows", "tied", "grown"), [(257, True, 320), pytest.param(264, False, 264, marks=pytest.mark.slow)]
+)
 def test_a_new_mask_token_starts_at_the_mean_and_the_shift_is_kept(tmp_path, corpus, rows, tied, grown):
     before = autoregressive_folder(tmp_path, rows, tied)
     changes = {"init_from": tmp_path, "optimizer.learning_rate": 0.0, "train.steps": 1}
@@ -72,10 +74,11 @@ def test_autoregressive_fine_tuning_adds_no_mask(tmp_path, corpus):
                 "optimizer.name": "muon",
             },
         ),
-        (
+        pytest.param(
             "dream",
             CUBE
             | {"lora.targets": ["key", "output", "embedding", "head"], "train.microbatches": 2, "model.scan": True},
+            marks=pytest.mark.slow,
         ),
     ],
 )
@@ -98,6 +101,7 @@ def test_lora_trains_only_adapters_resumes_and_merges(tmp_path, corpus, family, 
     assert not np.allclose(merged.logits(TOKENS, 3), load(tmp_path, weights="ema").logits(TOKENS, 3), atol=1e-3)
 
 
+@pytest.mark.slow
 def test_the_config_that_began_from_a_published_model_can_fork_its_run(tmp_path, corpus):
     autoregressive_folder(tmp_path, 257, tied=True)
     changes = {"init_from": tmp_path, "objective.name": "ar"}
@@ -111,6 +115,7 @@ def test_lora_needs_weights_to_adapt(tmp_path, corpus):
         train(corpus, tmp_path, {"lora.rank": 2})
 
 
+@pytest.mark.slow
 def test_a_model_with_experts_trains_from_scratch_and_exports_as_llada2(tmp_path, corpus):
     changes = {"model.experts.count": 4, "model.experts.width": 8, "model.qk_norm": True, "objective.name": "block"}
     model = train(corpus, tmp_path / "run", changes | {"objective.block.size": 8, "eval.every": 6})
@@ -125,6 +130,7 @@ def test_a_shape_that_no_family_has_is_not_exported():
         configs.write_config(model_config(qk_norm=True, qkv_bias=True), Pattern(), None, trained=True)
 
 
+@pytest.mark.slow
 def test_a_chat_model_learns_to_answer_and_to_stop(tmp_path, capsys):
     answers = {"Hi": "Hello", "Bye": "Ciao"}
     records = [
