@@ -8,6 +8,7 @@ from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from dlmjax.corruption.slack import Response, insert_slack
 from dlmjax.errors import UsageError
+from dlmjax.kernels.lookup import look_up
 from dlmjax.kernels.slack_lattice import slack_lattice
 from dlmjax.parallel.sharding import constrain
 from dlmjax.types import Batch, Context
@@ -70,7 +71,9 @@ def other_paths(
     """
     width = targets.shape[1]
     ids = jnp.concatenate([targets, alignment.clean, alignment.slack_id[:, None]], axis=1)
-    taken, words, slack = jnp.split(constrain(head[ids].astype(hidden.dtype), "rows"), [width, 2 * width], axis=1)
+    taken, words, slack = jnp.split(
+        constrain(look_up(head, ids).astype(hidden.dtype), "rows"), [width, 2 * width], axis=1
+    )
     offsets = jnp.einsum("bld,bld->bl", hidden, taken, preferred_element_type=jnp.float32)
     start, length, _ = alignment.response
     return slack_lattice(hidden, alignment.positions, offsets, words, slack[:, 0], start, length)
