@@ -68,7 +68,8 @@ def run(args: argparse.Namespace) -> None:
         *(model.config.context_length for model in stored.values()),
     )
     as_trained = {key: trained[0][key] for key in READ_OPTIONS if key != "format"} if trained else {}
-    terminal, protocol = Terminal(), Protocol(**given(args, _PROTOCOL) | {"seq_len": args.seq_len or seq_len})
+    args.seq_len = args.seq_len or seq_len
+    terminal, protocol = Terminal(), Protocol(**given(args, _PROTOCOL))
     diagnosis = Diagnosis(args.data, ReadOptions(**as_trained | given(args, READ_OPTIONS)), protocol, terminal)
     diagnosis.check({name: (model.pattern, model.config, model.oracle) for name, model in stored.items()})
     out = as_path(args.out or f"runs/diagnosis/{Path(args.model).name.replace(':', '_')}")

@@ -72,6 +72,5 @@ class Classifier(LatentEncoder):
         mentions, ends = jnp.split(project(hidden, self.readout) + self.readout_bias[...], self.counts[:1], axis=2)
         # An attribute holds if any position mentions it.
         attributes = jax.nn.logsumexp(jnp.where(is_text[..., None], mentions, -1e9), axis=1) + _PRIOR_LOGIT
-        return Scores(
-            attributes, *jnp.unstack(ends.reshape(*is_text.shape, 2, self.counts[1], _SPAN_RANK), axis=2), is_text
-        )
+        starts, ends = jnp.unstack(ends.reshape(*is_text.shape, 2, self.counts[1], _SPAN_RANK), axis=2)
+        return Scores(attributes, starts, ends, is_text)

@@ -138,9 +138,8 @@ def with_latents(
         raise UsageError("LoRA does not serve continuous models. Set lora.rank=0.")
     if labels and not is_inherited:
         raise UsageError("A classifier reads a trained continuous model's embeddings. Name that model in init_from.")
-    classifier = labels and ClassifierConfig(
-        layers=settings.objective.classifier.layers, attributes=labels.attributes, spans=labels.spans
-    )
+    layers = settings.objective.classifier.layers
+    classifier = ClassifierConfig(layers=layers, attributes=labels.attributes, spans=labels.spans) if labels else None
     return dataclasses.replace(config, latent=latent, classifier=classifier)
 
 

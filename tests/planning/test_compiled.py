@@ -82,6 +82,12 @@ def test_no_array_is_length_by_length_or_tokens_by_vocabulary():
     assert large_arrays() == ([], [])
 
 
+def test_all_four_methods_together_compile_for_a_pod():
+    methods = {"objective.position_bias": 1.0, "objective.papl.alpha": 1.0, "objective.ctc.weight": 0.1}
+    plan = measure(preset("pod/qwen3_1p7b_pcd", methods | {"data.pack": False}), parse_topology("v5e-64"))
+    assert (plan.fits, plan.warnings, set(plan.kernels)) == (True, [], ATTENTION)
+
+
 def test_that_check_fails_with_dense_attention_and_with_whole_logits(monkeypatch):
     def whole(hidden, head, targets, weights, **options):
         nll = -loss_head.dense_log_probs(hidden, head.astype(hidden.dtype), targets, **options)
