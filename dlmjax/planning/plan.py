@@ -72,7 +72,8 @@ def make_plan(
         return plan
     found = candidates(settings, topology, forced)
     for _, (larger, changes) in zip(range(_COMPILES_FOR_A_PROPOSAL), found, strict=False):
-        report(f"It does not fit. Trying {larger.name} with {changes or 'the same settings'}.")
+        spelt = ", ".join(f"{key}={value}" for key, value in changes.items())
+        report(f"It does not fit. Trying {larger.name} with {spelt or 'the same settings'}.")
         trial = measure(changed(settings, changes), larger, method, utilization, report)
         if trial.fits:
             return dataclasses.replace(plan, proposal=Proposal(larger.name, changes, trial.bytes_per_device))

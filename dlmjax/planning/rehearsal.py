@@ -1,6 +1,7 @@
 """Builds a config's real trainer on stand-ins for its data, tokenizer and weights. Nothing is downloaded."""
 
 import dataclasses
+import functools
 from typing import Any, NamedTuple
 
 import jax
@@ -38,14 +39,14 @@ class Rehearsal:
     settings: Settings
     trainer: Trainer
 
-    @property
+    @functools.cached_property
     def batch(self) -> Batch:
         """The global batch's shapes and shardings."""
         shape, mesh = (self.settings.train.batch_size, self.settings.data.seq_len), self.trainer.mesh
         sharding = NamedSharding(mesh, partition(shape, ["rows"], mesh))
         return jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(shape, leaf.dtype, sharding=sharding), self._sample(1))
 
-    @property
+    @functools.cached_property
     def length(self) -> int:
         """The positions in a row as the model sees it."""
         return jax.eval_shape(self._corrupt, self._sample(1)).inputs.shape[1]

@@ -94,6 +94,7 @@ def test_decoding_with_a_cache_is_the_same_through_a_fused_kernel():
     assert fused.generate_ids(prompts, **options) == dense.generate_ids(prompts, **options)
 
 
+@pytest.mark.slow
 def test_each_remat_policy_keeps_less_and_only_full_repeats_attention():
     def kept_and_repeated(remat):
         config = model_config(layers=1, remat=remat, attention_kernel="triton")

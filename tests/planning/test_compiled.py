@@ -118,7 +118,7 @@ def test_involuntary_rematerialization_is_reported():
     traced = jax.jit(jnp.sin, out_shardings=after).trace(
         jax.ShapeDtypeStruct((8, 128, 128), "float32", sharding=before)
     )
-    assert "Involuntary full rematerialization" in compile_for_tpu(traced, 4).warnings[0]
+    assert "Involuntary full rematerialization" in compile_for_tpu(traced, 4, full_effort=True).warnings[0]
 
 
 def test_only_the_data_axis_crosses_slices():
