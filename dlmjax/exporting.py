@@ -10,6 +10,7 @@ from dlmjax.hub import configs
 from dlmjax.hub.tensors import tensor_places
 from dlmjax.hub.writing import write_tensors
 from dlmjax.models.params import param_shapes
+from dlmjax.parallel import hosts
 from dlmjax.parallel.mesh import make_mesh
 from dlmjax.paths import PathLike, as_path, is_local, write_json
 from dlmjax.stored_model import find_model
@@ -31,6 +32,10 @@ def export(
       out: a local folder that is new or empty. It is filled whole or not at all.
       dtype: `float32` or `bfloat16`. By default a workdir's float32, or each tensor's own type.
     """
+    if hosts.count() > 1:
+        raise UsageError(
+            "export writes one local folder, and this process is one of many hosts. Run it on one machine."
+        )
     folder = as_path(out)
     if not is_local(folder) or (folder.exists() and (not folder.is_dir() or any(folder.iterdir()))):
         raise UsageError(f"{folder} is not a new or empty local folder. Nothing was changed: choose another.")
