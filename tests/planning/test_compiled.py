@@ -115,7 +115,7 @@ def test_involuntary_rematerialization_is_reported():
         NamedSharding(mesh, PartitionSpec(("data", "fsdp"))),
         NamedSharding(mesh, PartitionSpec(None, "fsdp")),
     )
-    traced = jax.jit(jnp.sin, out_shardings=after).trace(
+    traced = jax.jit(lambda x: jax.lax.with_sharding_constraint(jnp.sin(x), after)).trace(
         jax.ShapeDtypeStruct((8, 128, 128), "float32", sharding=before)
     )
     assert "Involuntary full rematerialization" in compile_for_tpu(traced, 4, full_effort=True).warnings[0]
