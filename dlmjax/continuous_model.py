@@ -61,6 +61,7 @@ class ContinuousModel(LanguageModel):
         return samples
 
     def options(self, decoding: Mapping[str, Any]) -> LatentDecoding:  # type: ignore[override]
+        decoding = {name: value for name, value in decoding.items() if value is not None}
         own, others = ({field.name for field in dataclasses.fields(kind)} for kind in (LatentDecoding, Decoding))
         for name in sorted(decoding.keys() - own):
             if name in others:

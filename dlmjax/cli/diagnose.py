@@ -16,7 +16,19 @@ from dlmjax.cli.common import (
 )
 from dlmjax.errors import UsageError
 
-_PROTOCOL = ("seq_len", "max_rows", "draws", "span", "steps", "tau", "temperature", "measures", "seed", "batch_size")
+_PROTOCOL = (
+    "seq_len",
+    "eos_fill",
+    "max_rows",
+    "draws",
+    "span",
+    "steps",
+    "tau",
+    "temperature",
+    "measures",
+    "seed",
+    "batch_size",
+)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -32,6 +44,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="of prompt_gap, entropy_gap, planner_gap, shift and drift (default: all that fit)",
     )
     flag("--seq-len", type=positive, metavar="N", help="default: the shortest that the models were trained on, or 256")
+    flag(
+        "--eos-fill",
+        action=argparse.BooleanOptionalAction,
+        help="fill running text's rows (default: if a model trained so)",
+    )
     flag("--max-rows", type=positive, metavar="N", help="documents (default: 128)")
     flag("--draws", type=positive, metavar="N", help="masks or positions for each (default: 2)")
     flag("--span", type=positive, metavar="N", help="tokens that the P-ELBO bounds and the trace follows (default: 16)")
@@ -68,6 +85,8 @@ def run(args: argparse.Namespace) -> None:
         *(model.config.context_length for model in stored.values()),
     )
     as_trained = {key: trained[0][key] for key in READ_OPTIONS if key != "format"} if trained else {}
+    if args.eos_fill is None:
+        args.eos_fill = any(data["eos_fill"] and not data["pack"] for data in trained)
     args.seq_len = args.seq_len or seq_len
     terminal, protocol = Terminal(), Protocol(**given(args, _PROTOCOL))
     diagnosis = Diagnosis(args.data, ReadOptions(**as_trained | given(args, READ_OPTIONS)), protocol, terminal)

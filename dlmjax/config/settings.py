@@ -176,7 +176,7 @@ class PenaltySettings(Group):
 class ContinuousSettings(Group):
     dim: PositiveInt = 64
     schedule: Literal["sqrt", "linear", "cosine"] = "sqrt"
-    steps: Annotated[int, Field(ge=3)] = 2000
+    steps: Annotated[int, Field(ge=3, lt=10_000)] = 2000
     loss_aware: bool = False
 
 

@@ -82,6 +82,13 @@ def _read(corpus: RawCorpus, tokenizer: Tokenizer) -> Iterator[DocumentLabels]:
         if not piece.ends_document:
             raise UsageError(f"{piece.place or corpus.name}: a labelled text must be short enough for a row.")
         fields = _checked(piece)
+        is_templated = piece.earlier_turns or (
+            piece.is_example and tokenizer.chat_template and corpus.options.chat_template
+        )
+        if fields.spans and is_templated:
+            raise UsageError(
+                f"{piece.place}: a chat template moves spans. Give text, or pairs with data.chat_template=False."
+            )
         attributes = (f"{name}={value}" for name, value in (fields.attributes or {}).items() if value is not None)
         spans = ((label, *tokenizer.token_span(piece.text, start, stop)) for start, stop, label in fields.spans or [])
         yield DocumentLabels(tuple(attributes), tuple(dict.fromkeys(spans)))

@@ -67,8 +67,12 @@ def _find(tree: Any, path: str) -> Any:
 
 def _notes(models: Sequence[Model]) -> list[str]:
     notes = {
-        "These models have different tokenizers, so their nats a token do not compare.": len(
-            {model["tokenizer"] for model in models}
+        "Some documents end before their row does, which tells a masked model their length, but not an "
+        "autoregressive one. That lowers the excess NLL.": any(
+            model["role"] == "yardstick" and model["short_rows"] for model in models
+        ),
+        "These models turn the data into different tokens, so their nats a token do not compare.": len(
+            {model["data_sha256"] for model in models}
         )
         > 1,
         "A model with slack spends probability on it, so its losses read too high.": any(

@@ -63,10 +63,8 @@ class LatentConfig:
     steps: int
 
     def __post_init__(self) -> None:
-        if self.dim < 1 or self.steps < 3 or self.schedule not in ("sqrt", "linear", "cosine"):
-            raise UsageError(
-                f"Continuous diffusion needs dim >= 1, steps >= 3 and a sqrt, linear or cosine schedule; got {self}."
-            )
+        if self.dim < 1 or not 3 <= self.steps < 10_000 or self.schedule not in ("sqrt", "linear", "cosine"):
+            raise UsageError(f"{self} needs dim >= 1, 3 to 9,999 steps, and a sqrt, linear or cosine schedule.")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

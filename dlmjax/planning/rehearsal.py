@@ -81,7 +81,7 @@ def rehearse(settings: Settings, mesh: Mesh | AbstractMesh) -> Rehearsal:
     if objective.uses_slack:  # Which ids are special changes no shape, and a published table has spare rows.
         vocabulary = vocabulary._replace(slack_id=0)
     model = build.build_model_config(settings, vocabulary, source)
-    model = build.with_latents(model, settings, objective.latent, None, is_inherited=source is not None)
+    model = build.with_latents(model, settings, objective.latent, None, source)
     build.check_batch(settings, mesh)
     build.check_divisible(model, mesh)
     context = Context(

@@ -74,10 +74,13 @@ def build_model_config(settings: Settings, tokenizer: Vocabulary, source: ModelC
     if config.vocab_size < needed:
         mend = "Give the model's own tokenizer" if source else "Leave it unset"
         raise UsageError(f"model.vocab_size={config.vocab_size} is below the tokenizer's {needed}. {mend}.")
+    targets: tuple[Any, ...] = lora.targets
+    if config.slack_id is not None:  # Frozen at the mean of the head's rows, slack could never be the likeliest token.
+        targets = tuple(dict.fromkeys([*targets, "embedding" if config.tie_embeddings else "head"]))
     config = dataclasses.replace(
         config,
         context_length=model.context_length or max(config.context_length, settings.data.seq_len),
-        lora=LoraConfig(rank=lora.rank, scale=lora.alpha / lora.rank, targets=lora.targets) if lora.rank else None,
+        lora=LoraConfig(rank=lora.rank, scale=lora.alpha / lora.rank, targets=targets) if lora.rank else None,
         dtype=compute_dtype(model.dtype),
         scan=model.scan,
         remat=model.remat,
@@ -123,24 +126,39 @@ def architecture(config: ModelConfig) -> dict[str, Any]:
 
 
 def with_latents(
-    config: ModelConfig, settings: Settings, latent: LatentConfig | None, labels: LabelSet | None, is_inherited: bool
+    config: ModelConfig,
+    settings: Settings,
+    latent: LatentConfig | None,
+    labels: LabelSet | None,
+    source: ModelConfig | None,
 ) -> ModelConfig:
     """Makes the model continuous if its objective is, with a classifier if there are labels to learn."""
-    if is_inherited and bool(config.latent) != bool(latent):
+    if source and bool(config.latent) != bool(latent):
         kind, mend = (
             ("continuous", "Set objective.name=continuous") if config.latent else ("not continuous", "Unset it")
         )
         raise UsageError(f"The model of init_from is {kind}, so its weights do not fit this objective. {mend}.")
-    if is_inherited and config.latent and config.latent != latent:
+    if config.latent and config.latent != latent:
         keys = ", ".join(f"objective.continuous.{key}={value}" for key, value in vars(config.latent).items())
         raise UsageError(f"The model of init_from was trained with {keys}. Set the same.")
-    if latent and config.lora:
+    if latent is None:
+        return config
+    data = settings.data
+    if not data.eos_fill or settings.model.context_length not in (None, data.seq_len):
+        raise UsageError(
+            "A continuous model fills whole rows of data.seq_len. Unset data.eos_fill and model.context_length."
+        )
+    if labels and source and source.context_length != data.seq_len:
+        raise UsageError(
+            f"The frozen model knows only rows of {source.context_length} tokens. Set data.seq_len to that."
+        )
+    if config.lora:
         raise UsageError("LoRA does not serve continuous models. Set lora.rank=0.")
-    if labels and not is_inherited:
+    if labels and not source:
         raise UsageError("A classifier reads a trained continuous model's embeddings. Name that model in init_from.")
     layers = settings.objective.classifier.layers
     classifier = ClassifierConfig(layers=layers, attributes=labels.attributes, spans=labels.spans) if labels else None
-    return dataclasses.replace(config, latent=latent, classifier=classifier)
+    return dataclasses.replace(config, context_length=data.seq_len, latent=latent, classifier=classifier)
 
 
 def check_divisible(config: ModelConfig, mesh: Mesh | AbstractMesh) -> None:

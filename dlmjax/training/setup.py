@@ -115,7 +115,7 @@ def set_up(settings: Settings, workdir: UPath, report: Report) -> Run:
     labels = None
     if settings.objective.name == "classifier":  # Labels are not in the token store, so every host reads them.
         labels = read_labels(*find_sources(settings.data, lambda line: None), tokenizer)
-    model = build.with_latents(model, settings, objective.latent, labels, is_inherited=inherited is not None)
+    model = build.with_latents(model, settings, objective.latent, labels, inherited)
     if inherited:
         settings = build.with_model_keys(settings, model)
     build.check_divisible(model, mesh)

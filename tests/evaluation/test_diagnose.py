@@ -82,7 +82,15 @@ def test_published_families_are_diagnosed(corpus, family):
     [found] = dlmjax.diagnose(model, corpus, **QUICK | {"seq_len": 48})["models"]
     json.dumps(found, allow_nan=False)
     assert found["planner_gap"]["greedy"]["planning"]["mean"] > 0
-    assert found["shift"]["by_dose"][0]["changed"]["mean"] == 0
+    assert found["shift"]["by_dose"][0]["length"]["mean"] > 8
+
+
+@pytest.mark.slow
+def test_each_dose_is_reached_and_changes_the_text():
+    found = on_oracle("markov:length=80", measures=["shift"], max_rows=96, batch_size=96, seq_len=80, temperature=1.0)
+    for point in found["shift"]["by_dose"][1:]:
+        assert 0.5 * point["dose"] < point["moved"]["mean"] < 1.5 * point["dose"]
+        assert point["changed"]["low"] > 0
 
 
 class Page(html.parser.HTMLParser):

@@ -156,3 +156,11 @@ def test_a_published_models_slack_token_starts_at_the_mean_and_resumes(tmp_path,
     assert model.config.slack_id == model.tokenizer.slack_id == slack
     assert slack not in model.tokenizer.encode("<SLACK>")
     np.testing.assert_allclose(model.params["head"][slack], before.params["head"][:slack].mean(axis=0), atol=1e-6)
+
+
+@pytest.mark.slow
+def test_lora_can_learn_to_say_slack(tmp_path, corpus):
+    changes = ALL | {"init_from": FIXTURES / "reference/llada", "lora.rank": 2, "train.steps": 30}
+    model = dlmjax.train(tiny_config(corpus, changes), tmp_path, quiet=True)
+    logits = model.logits([[model.config.mask_id] * 8])[0]
+    assert (logits[:, model.config.slack_id] > logits[:, :256].mean(axis=1) + 0.5).all()

@@ -23,6 +23,7 @@ class Protocol:
     """See the flags of the same names in docs/diagnostics.md."""
 
     seq_len: int
+    eos_fill: bool = False
     max_rows: int = 128
     draws: int = 2
     span: int = 16
@@ -76,7 +77,9 @@ def draw_documents(
     """Returns a random sample of rows, and the data's hash. Pairs are filled with EOS, as in training."""
     with tempfile.TemporaryDirectory() as scratch:
         stores = [open_store(source, tokenizer, as_path(scratch), report) for source in sources]
-        options = (RowOptions(protocol.seq_len, pack=False, eos_fill=store.pairs) for store in stores)
+        options = (
+            RowOptions(protocol.seq_len, pack=False, eos_fill=store.pairs or protocol.eos_fill) for store in stores
+        )
         parts = [make_rows(Selection(store), own, tokenizer.eos_id) for store, own in zip(stores, options, strict=True)]
         if overlong := sum(part.overlong for part in parts):
             report(f"{overlong:,} example(s) longer than {protocol.seq_len} tokens are left out.")

@@ -132,6 +132,7 @@ class Diagnosis:
             "tokenizer": model.tokenizer.fingerprint,
             "data_sha256": sha256,
             "rows": len(documents.tokens),
+            "short_rows": int((documents.canvas < protocol.seq_len).sum()),
         }
         with self._terminal.progress() as show:
             for measure in self._measures_of(model.pattern, model.config):
@@ -151,7 +152,7 @@ def _add_excess(results: Iterable[dict[str, Any]]) -> None:
     """Pairs each model's prefix-only NLL with the oracle's, or else an autoregressive model's, on the same tokens."""
     ranked = sorted(results, key=lambda result: ["oracle", "yardstick", "model"].index(result["role"]))
     for result in ranked:
-        best = next(other for other in ranked if other["tokenizer"] == result["tokenizer"])
+        best = next(other for other in ranked if all(other[key] == result[key] for key in ("tokenizer", "data_sha256")))
         if best is not result and best["role"] != "model":
             masked = result["entropy_gap"]["masked"]
             masked |= {"excess": masked["nll"] - best["entropy_gap"]["masked"]["nll"], "excess_over": best["name"]}

@@ -1,5 +1,6 @@
 """The gap that CTC-S closes: cross-entropy demands exact positions, and parallel decoding makes small shifts."""
 
+import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,20 +11,17 @@ from dlmjax.evaluation.diagnostics.probe import Probe
 from dlmjax.sampling import Sample, Shift
 
 DOSES = (0.01, 0.02, 0.04, 0.06)
-_MAX_NEW_TOKENS = 128
 
 
 def shift_sensitivity(probe: Probe, documents: Documents, protocol: Protocol) -> dict[str, Any]:
     """Decodes each prompt with the model's own decoder, unshifted and at each dose, with the same randomness."""
-    model = probe.model
+    # With a row as its context, every model gets the same canvas after a prompt.
+    model = dataclasses.replace(
+        probe.model, config=dataclasses.replace(probe.model.config, context_length=protocol.seq_len)
+    )
     ends = np.where(documents.prompt > 0, documents.prompt, np.maximum(documents.text // 4, 1))
     prompts = [row[:end].tolist() for row, end in zip(documents.tokens, ends, strict=True)]
-    longest = min(_MAX_NEW_TOKENS, protocol.seq_len - int(ends.max()))
     options = {
-        # Where it can, each canvas is as wide as those that the model was trained on.
-        "max_new_tokens": None
-        if model.config.context_length == protocol.seq_len and not model.pattern.block_size
-        else longest,
         "temperature": protocol.temperature,
         "seed": protocol.seed,
         "batch_size": protocol.batch_size,
