@@ -36,7 +36,9 @@ def load(
 
 def load_stored(stored: StoredModel, dtype: str | None, mesh: Mesh | None) -> LanguageModel:
     asked = dtype or (stored.run_config["model"]["dtype"] if stored.run_config else "auto")
-    config, mesh = dataclasses.replace(stored.config, dtype=compute_dtype(asked)), make_mesh() if mesh is None else mesh
+    # The kernel that a run named may not exist on this machine.
+    config = dataclasses.replace(stored.config, dtype=compute_dtype(asked), attention_kernel="auto")
+    mesh = make_mesh() if mesh is None else mesh
     return model_class(config)(
         config,
         {} if stored.oracle else stored.read_params(mesh, config.dtype),

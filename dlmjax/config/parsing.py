@@ -35,7 +35,9 @@ def parse_settings(config: ConfigDict | Mapping[str, Any]) -> Settings:
     try:
         return Settings.model_validate(tree)
     except pydantic.ValidationError as error:
-        raise UsageError("\n".join(_explain(problem) for problem in error.errors()[:5])) from None
+        # A union reports once for each of its kinds. The last is the one that lists the names.
+        problems = {_key(problem): problem for problem in error.errors()}
+        raise UsageError("\n".join(map(_explain, list(problems.values())[:5]))) from None
 
 
 def override(config: ConfigDict, key: str, text: str) -> None:
@@ -68,8 +70,12 @@ def _accepts(key: str, value: Any) -> bool:
     return True
 
 
+def _key(problem: Mapping[str, Any]) -> str:
+    return ".".join(str(part) for part in problem["loc"] if part != "bool" and "[" not in str(part))
+
+
 def _explain(problem: Mapping[str, Any]) -> str:
-    key = ".".join(map(str, problem["loc"]))
+    key = _key(problem)
     if problem["type"] == "extra_forbidden":
         return _unknown(key)
     return f"Config key {key} cannot be {problem['input']!r}: {problem['msg'].replace('Input', 'it', 1)}."

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from dlmjax.parallel.sharding import constrain, shard_count
+from dlmjax.parallel.target import target_platform
 
 # How many positions a device takes through the head at a time.
 _CPU_CHUNK = 64
@@ -57,7 +58,7 @@ def draw_candidates(
 ) -> Candidates:
     """Draws at the wanted slots, a chunk at a time. What it gives for the other slots means nothing."""
     rows, size = wanted.shape
-    budget = _CPU_CHUNK if jax.default_backend() == "cpu" else _ACCELERATOR_CHUNK
+    budget = _CPU_CHUNK if target_platform() == "cpu" else _ACCELERATOR_CHUNK
     chunk = max(1, min(size, budget * shard_count("rows") // rows))
     order = jnp.argsort(~wanted, axis=1, stable=True)
     row_index = jnp.arange(rows)[:, None]
