@@ -35,9 +35,10 @@ def run(args: argparse.Namespace) -> None:
     # The command as it was called, as its folder may not be on the PATH.
     program = sys.argv[0] if Path(sys.argv[0]).name == "dlmjax" else "dlmjax"
     prompt = next((sample["prompt"] for sample in samples if sample["prompt"].isprintable()), "Once upon a time")
+    flags = ["--candidates=10"] if outcome.model.config.latent else ["--temperature=0.8", "--watch"]
     print("\nNext, try:")
     for command in (
-        ["sample", workdir, f"--prompt={prompt}", "--temperature=0.8", "--watch"],
+        ["sample", workdir, f"--prompt={prompt}", *flags],
         ["eval", workdir],
         ["train", "--config", args.config, "--workdir", "runs/mine", "--config.data.train=YOUR_FILE.jsonl"],
     ):
