@@ -10,6 +10,8 @@ from dlmjax import Batch, Context, Objective, View, objectives
 from dlmjax.bench import train, workload
 from dlmjax.cli.huge_pages import restart_with_huge_pages
 
+PAIRS = ("position_bias", "pcd"), ("papl", "pcd"), ("ctc", "head_everywhere"), ("ctc", "pcd")
+
 
 def slack_with_the_head_everywhere() -> Objective:
     """CTC-S's rows, with cross-entropy alone but at every position of the response."""
@@ -25,6 +27,9 @@ def slack_with_the_head_everywhere() -> Objective:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--repeats", type=int, default=16)
+    parser.add_argument("--only", choices=[arm for arm, _ in PAIRS], help="time one method, against its baselines")
+    args = parser.parse_args()
+    pairs = [(arm, base) for arm, base in PAIRS if args.only in (None, arm)]
     arms = {
         "pcd": objectives.pcd(),
         "position_bias": objectives.pcd(position_bias=1.0),
@@ -32,12 +37,16 @@ def main() -> None:
         "head_everywhere": slack_with_the_head_everywhere(),
         "ctc": objectives.pcd(ctc=objectives.Ctc()),
     }
-    steps = {name: train.TrainingWorkload(objective) for name, objective in arms.items()}
-    times = workload.time_in_turns(steps, parser.parse_args().repeats, warmup=2)
+    steps = {
+        name: train.TrainingWorkload(objective)
+        for name, objective in arms.items()
+        if any(name in pair for pair in pairs)
+    }
+    times = workload.time_in_turns(steps, args.repeats, warmup=2)
     # Each turn gives every arm the same rows and times, so a ratio is taken within turns.
     ratios = {
         f"{arm}_over_{base}": statistics.median(own / other for own, other in zip(times[arm], times[base], strict=True))
-        for arm, base in (("position_bias", "pcd"), ("papl", "pcd"), ("ctc", "head_everywhere"), ("ctc", "pcd"))
+        for arm, base in pairs
     }
     seconds = {name: statistics.mean(own) for name, own in times.items()}
     print(json.dumps({"seconds_per_step": seconds} | ratios | workload.machine(), indent=2))

@@ -107,7 +107,7 @@ def tpu_devices(topology: Topology) -> Sequence[jax.Device]:
     if importlib.util.find_spec("libtpu") is None:
         raise UsageError(
             "A TPU plan runs the TPU's compiler, libtpu, which is not installed. It needs no TPU, but x86-64 Linux: "
-            "pip install 'dlmjax[tpu]'. Or add --estimate, for figures from shapes alone."
+            "pip install 'jax[tpu]'. Or add --estimate, for figures from shapes alone."
         )
     _keep_libtpu_local()
     shape, is_3d = _slice_shape(topology.chip, topology.chips), topology.chip.name in _POD_CHIPS

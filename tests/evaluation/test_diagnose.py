@@ -4,6 +4,7 @@ import json
 import numpy as np
 import pytest
 import scipy.special
+import scipy.stats
 
 import dlmjax
 from dlmjax import Pattern, UsageError
@@ -23,10 +24,12 @@ def within(estimate, value):
     return estimate["low"] <= value <= estimate["high"]
 
 
-def on_oracle(name, **protocol):
+def on_oracle(name, draw=0, **protocol):
     model = dlmjax.load(f"synthetic:{name}", mesh=dlmjax.make_mesh(data=1))
     protocol = {"max_rows": 2048, "batch_size": 2048, "seq_len": 8, "span": 6, "steps": 6} | protocol
-    return dlmjax.diagnose(model, f"synthetic:{name}:documents=4096", quiet=True, **protocol)["models"][0]
+    return dlmjax.diagnose(
+        model, f"synthetic:{name}:documents={protocol['max_rows']}:draw={draw}", quiet=True, seed=draw, **protocol
+    )["models"][0]
 
 
 @pytest.mark.parametrize("name", [NAMES[0], *(pytest.param(name, marks=pytest.mark.slow) for name in NAMES[1:])])
@@ -37,17 +40,23 @@ def test_the_oracle_recovers_the_exact_mutual_information(name):
         [entropy(table, range(i + 1, table.ndim)) - entropy(table, range(i, table.ndim)) for i in slots]
     )
     given_all = np.mean([entropy(table) - entropy(table, [i]) for i in slots])
-    found = on_oracle(name, measures=["entropy_gap"])["entropy_gap"]
-    assert within(found["gap"]["nll"], given_prefix - given_all)
-    assert found["gap"]["nll"]["low"] > 0
-    # The other figures get four standard errors, as there are many.
-    for estimate, value in [
-        (found["gap"]["entropy"], given_prefix - given_all),
-        (found["masked"]["nll"], given_prefix),
-        (found["generated"]["entropy"], given_all),
+    # One interval in twenty should miss, so this counts the misses over independent samples.
+    runs = [
+        on_oracle(name, draw, measures=["entropy_gap"], max_rows=256, batch_size=256)["entropy_gap"]
+        for draw in range(20)
+    ]
+    assert sum(within(run["gap"]["nll"], given_prefix - given_all) for run in runs) >= 16
+    for part, figure, value in [
+        ("gap", "nll", given_prefix - given_all),
+        ("gap", "entropy", given_prefix - given_all),
+        ("masked", "nll", given_prefix),
+        ("generated", "entropy", given_all),
     ]:
-        assert abs(estimate["mean"] - value) < 2 * (estimate["high"] - estimate["mean"])
-    assert found["masked"]["kl"]["mean"] == 0
+        means = [run[part][figure]["mean"] for run in runs]
+        print(name, part, figure, np.mean(means), scipy.stats.sem(means), value)
+        assert scipy.stats.ttest_1samp(means, value).pvalue > 1e-3
+    assert all(run["masked"]["kl"]["mean"] == 0 for run in runs)
+    print(sum(within(run["gap"]["nll"], given_prefix - given_all) for run in runs))
 
 
 @pytest.mark.slow

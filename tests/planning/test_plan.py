@@ -96,7 +96,7 @@ def test_mistakes_are_named(config, name, overrides, message):
 
 def test_a_missing_libtpu_is_explained(monkeypatch):
     monkeypatch.setattr(importlib.util, "find_spec", lambda name: None)
-    with pytest.raises(UsageError, match=r"dlmjax\[tpu\]"):
+    with pytest.raises(UsageError, match=r"jax\[tpu\]"):
         topology.tpu_devices(parse_topology("v5e-64"))
 
 

@@ -103,7 +103,6 @@ def test_guidance_raises_control_success_for_both_kinds(tmp_path):
             )
             for updates in (0, 3)
         )
-        print(control, unguided, guided)
         assert guided > unguided + 0.25
 
 
