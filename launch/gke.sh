@@ -21,6 +21,7 @@ options="name cluster type image slices project zone grace max-restarts flag" sw
 name="" cluster="" type="" image="" slices=1 project="" zone="" grace=300 max_restarts=20
 parse_arguments "$@"
 require name cluster type image
+type=${type/#v5e-/v5litepod-}
 require_number 1 slices grace
 require_number 0 max_restarts
 require_program xpk

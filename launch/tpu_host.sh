@@ -25,10 +25,10 @@ install)
     rm -rf code status
     mkdir code
     tar -xzf "$HOME/dlmjax.tar.gz" -C code
-    # The TPU images have an older Python than dlmjax needs, and uv fetches a newer one.
+    # The TPU images have an older Python than dlmjax needs, and uv fetches the one whose JAX `make test-tpu` compiles with.
     export PATH=$PATH:$HOME/.local/bin
     type -P uv >/dev/null || python3 -m pip install --quiet --user uv
-    [[ -d venv ]] || uv venv --quiet --python 3.12 venv
+    [[ -d venv ]] || uv venv --quiet --python 3.11 venv
     uv pip install --quiet --python venv/bin/python --editable "./code[$1]"
     ;;
 start)

@@ -10,6 +10,7 @@ import dlmjax
 from dlmjax.cli import bench, diagnose, evaluate, export, plan, prepare, sample, train
 from dlmjax.cli.hosts import add_host_arguments, on_every_host
 from dlmjax.errors import TrainingDiverged, UsageError
+from dlmjax.parallel.cluster import keep_libtpu_local
 
 _COMMANDS = {
     "train": train,
@@ -37,6 +38,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         words, overrides = _separate_overrides(sys.argv[1:] if argv is None else argv)
         args = parser.parse_args(words, argparse.Namespace(overrides=overrides))
+        if args.command not in _ON_MANY_HOSTS:
+            keep_libtpu_local()
         with on_every_host(args) if args.command in _ON_MANY_HOSTS else contextlib.nullcontext():
             _COMMANDS[args.command].run(args)
         sys.stdout.flush()

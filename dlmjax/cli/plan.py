@@ -39,13 +39,17 @@ def run(args: argparse.Namespace) -> None:
     from dlmjax.config.parsing import override, parse_settings
     from dlmjax.display.console import Terminal
     from dlmjax.planning.plan import make_plan
+    from dlmjax.planning.rehearsal import unread_origin
     from dlmjax.planning.text import describe
     from dlmjax.planning.topology import parse_topology
 
     topology, config = parse_topology(args.topology), load_config(args.config)
     for key, text in args.overrides:
         override(config, key, text)
-    plan = make_plan(parse_settings(config), topology, args.method or "compile", args.utilization, Terminal().say)
+    settings = parse_settings(config)
+    if origin := unread_origin(settings):
+        Terminal().say(f"Note: {origin} is not on this machine, so the plan is for the shapes in the model keys.")
+    plan = make_plan(settings, topology, args.method or "compile", args.utilization, Terminal().say)
     if args.json:
         print_json(plan.to_json())
     else:

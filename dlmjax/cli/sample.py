@@ -88,7 +88,7 @@ def run(args: argparse.Namespace) -> None:
 
     if "trace" in args and not args.json:
         raise UsageError("--trace is written as JSON. Add --json.")
-    pairs = hosts.from_leader(lambda: read_prompts(args.prompt, args.suffix, args.prompts))
+    pairs = hosts.from_leader(lambda: read_prompts(args.prompt, args.suffix, args.prompts), patient=True)
     prompts = [prompt for prompt, _ in pairs for _ in range(args.samples)]
     suffixes = [suffix for _, suffix in pairs for _ in range(args.samples)]
     stored, model = load_model(args)

@@ -221,7 +221,7 @@ class OptimizerSettings(Group):
 
 
 class TrainSettings(Group):
-    steps: PositiveInt = 1000
+    steps: Annotated[int, Field(gt=0, lt=2**31)] = 1000
     batch_size: PositiveInt = 32
     microbatches: PositiveInt = 1
     max_skipped_in_a_row: PositiveInt = 10

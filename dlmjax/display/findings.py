@@ -101,7 +101,7 @@ SECTIONS = (
             Figure(
                 "gap",
                 "Prompt gap",
-                "What a clean prompt gains. At 0 or below, the model makes no use of it.",
+                "What a clean prompt gains. PCD never sees a corrupted one, which inflates its gap.",
                 "at least 0",
                 True,
             ),

@@ -41,12 +41,12 @@ def dots(groups: Sequence[str], series: Sequence[tuple[str, Sequence[Estimate]]]
     return _image(axes)
 
 
-def heat_map(grid: Sequence[Sequence[Any]], top: float, x_label: str, y_label: str, unit: str) -> str:
+def heat_map(grid: Sequence[Sequence[Any]], limits: tuple[float, float], x_label: str, y_label: str, unit: str) -> str:
     axes = _axes(x_label, y_label, size=(3.3, 2.6))
     axes.grid(False)
     for axis in (axes.xaxis, axes.yaxis):
         axis.set_major_locator(MaxNLocator(5, integer=True))
-    axes.figure.colorbar(axes.imshow(np.array(grid, float), vmin=0, vmax=top, aspect="auto"), label=unit)
+    axes.figure.colorbar(axes.imshow(np.array(grid, float), clim=limits, aspect="auto"), label=unit)
     return _image(axes)
 
 

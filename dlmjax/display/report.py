@@ -109,10 +109,14 @@ def _entropy_plots(models: Sequence[Model]) -> Iterator[_Plot]:
         "The true token's loss there. It rises as the sample parts from the true text.",
     )
     grids = [(model["name"], _find(model, f"{trace}_and_position.entropy")) for model in models]
-    top = max((cell or 0 for _, grid in grids for row in grid or [] for cell in row), default=1)
+    cells = [cell for _, grid in grids for row in grid or [] for cell in row if cell is not None]
     for name, grid in grids:
         if grid:
-            yield _Plot(plots.heat_map(grid, top, "tokens after the prefix", "denoising step", "entropy"), name, True)
+            yield _Plot(
+                plots.heat_map(grid, (min(cells), max(cells)), "tokens after the prefix", "denoising step", "entropy"),
+                name,
+                True,
+            )
 
 
 def _prompt_plots(models: Sequence[Model]) -> Iterator[_Plot]:

@@ -73,6 +73,7 @@ class Markov:
 class HiddenMarkov(Markov):
     """A chain of hidden `states`, each with its own distribution over letters."""
 
+    concentration: float = 0.1
     states: int = 6
 
     def __post_init__(self) -> None:

@@ -1,6 +1,8 @@
 """Decides, from flags and environment variables alone, whether this process is one of many hosts."""
 
 import dataclasses
+import glob
+import os
 import re
 from collections.abc import Mapping
 
@@ -69,6 +71,12 @@ def find_cluster(env: Mapping[str, str]) -> Cluster | None:
             raise UsageError("This is not a pod of an indexed Kubernetes job. Set completionMode: Indexed.")
         return Cluster(detection=None)  # JAX has no name for its Kubernetes detection.
     return None
+
+
+def keep_libtpu_local() -> None:
+    """Where libtpu is installed only for `plan`, it would still ask the cloud's metadata server when JAX starts."""
+    if not glob.glob("/dev/accel*") and not os.path.exists("/dev/vfio"):
+        os.environ.setdefault("TPU_SKIP_MDS_QUERY", "1")
 
 
 def with_options(env: Mapping[str, str], options: Mapping[str, object]) -> dict[str, str]:

@@ -16,7 +16,7 @@ from jax.sharding import Mesh
 from upath import UPath
 
 from dlmjax.errors import UsageError
-from dlmjax.parallel.cluster import Cluster, Limits, find_cluster, find_limits, with_options
+from dlmjax.parallel.cluster import Cluster, Limits, find_cluster, find_limits, keep_libtpu_local, with_options
 from dlmjax.parallel.team import Team
 
 Result = TypeVar("Result")
@@ -55,9 +55,11 @@ def join_hosts(
     place = {"coordinator": coordinator, "num_hosts": num_hosts, "host_id": host_id, "cluster": cluster}
     env = with_options(os.environ, place | {"host_timeout": host_timeout, "stall_timeout": stall_timeout})
     found, asked = find_cluster(env), find_limits(env)
+    if found is None:
+        keep_libtpu_local()
     if found and not jax.distributed.is_initialized():
         _connect(found, asked)
-    if jax.distributed.is_initialized() or cluster == "none":
+    if jax.distributed.is_initialized() or cluster == "none" or host_timeout or stall_timeout:
         _limits = asked
 
 
@@ -99,11 +101,15 @@ def from_leader(
     work: Callable[[], Result],
     pack: Callable[[Result], Any] = lambda result: result,
     unpack: Callable[[Any], Result] = lambda packed: packed,
+    patient: bool = False,
 ) -> Result:
-    """Does `work` on host 0 while the others wait, however long it takes. They `unpack` the JSON that it `pack`s."""
+    """Does `work` on host 0 while the others wait. They `unpack` the JSON that it `pack`s.
+
+    Only `patient` work, such as tokenizing, may outlast the stall limit.
+    """
     if _team is None:
         return work()
-    with _team.patience():
+    with _team.patience() if patient else contextlib.nullcontext():
         if is_leader():
             result = work()
             _team.share(pack(result))
@@ -175,6 +181,12 @@ def _connect(cluster: Cluster, limits: Limits) -> None:
     except ValueError as error:
         raise UsageError(
             f"JAX did not find the other hosts ({error}). Give --coordinator, --num-hosts and --host-id."
+        ) from None
+    except jax.errors.JaxRuntimeError as error:
+        if "Failed to start RPC server" not in str(error):
+            raise
+        raise UsageError(
+            f"Host 0 cannot listen at {cluster.coordinator}. Choose a free port of its own address."
         ) from None
     # JAX takes SIGTERM over, after which it would not end a host that is tokenizing or sampling.
     if on_sigterm is not None and threading.current_thread() is threading.main_thread():

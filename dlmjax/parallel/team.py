@@ -114,7 +114,7 @@ class Team:
                 return
             if error is not None and failure.status == 1 and not isinstance(error, TrainingDiverged | OSError):
                 traceback.print_exception(error)
-            if len(raised) < self._count and failure.status == 1:
+            if len(raised) < self._count and failure.status in (1, 2):
                 failure = _Failure(LOST, f"A host was lost. The same command resumes a run. {failure.message}")
             self._exit(failure, len(raised))
 

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import jax
 from jax.experimental.compilation_cache import compilation_cache
 
+from dlmjax.errors import UsageError
 from dlmjax.planning.hlo import Program
 from dlmjax.planning.native_log import native_stderr
 
@@ -34,7 +35,7 @@ def compile_for_tpu(traced: jax.stages.Traced, devices: int, full_effort: bool =
     except jax.errors.JaxRuntimeError as error:
         needed = _bytes_refused(str(error))
         if needed is None:
-            raise
+            raise UsageError(f"The TPU's compiler refused this config's step: {str(error)[:600]}") from error
         return Compilation(
             needed, 0, 0, None, ["The compiler refused for lack of memory, so the traffic is an estimate."]
         )

@@ -16,7 +16,7 @@ from dlmjax.data.tokenizer_specs import is_trained, make_tokenizer
 from dlmjax.errors import UsageError
 from dlmjax.models.config import ModelConfig
 from dlmjax.parallel.sharding import partition
-from dlmjax.paths import as_path, is_local
+from dlmjax.paths import as_path, is_hub_id, is_local
 from dlmjax.stored_model import find_model
 from dlmjax.training import build
 from dlmjax.training.objective_choice import build_objective
@@ -96,6 +96,8 @@ def _stand_ins(settings: Settings) -> tuple[ModelConfig | None, Vocabulary]:
     if origin and _is_here(origin):
         stored = find_model(origin, settings.from_step)
         return stored.config, Vocabulary(stored.tokenizer.vocab_size, stored.tokenizer.mask_id)
+    if origin and "://" not in origin and not is_hub_id(origin):
+        raise UsageError(f"{origin} does not exist. Give a workdir, a Hugging Face folder or a hub id.")
     if size is None and not origin:
         if spec and is_trained(spec) and spec.removeprefix("bpe:").isdecimal():
             size = int(spec.removeprefix("bpe:"))
@@ -105,6 +107,12 @@ def _stand_ins(settings: Settings) -> tuple[ModelConfig | None, Vocabulary]:
         keys = "the model keys, with model.vocab_size, to its shapes" if origin else "model.vocab_size to its size"
         raise UsageError(f"A plan downloads nothing, and {origin or spec} is not on this machine. Set {keys}.")
     return None, Vocabulary(size, size - 1)
+
+
+def unread_origin(settings: Settings) -> str | None:
+    """Returns the starting point for which the `model` keys stand in, though training would not read them."""
+    origin = settings.init_from or settings.fork_from
+    return origin if origin and not _is_here(origin) else None
 
 
 def _is_here(location: str) -> bool:

@@ -139,7 +139,7 @@ def _take_steps(run: Run, state: TrainState, terminal: Terminal) -> tuple[TrainS
                         # Saves during a run of skipped steps could push the last good checkpoint out.
                         if saving and (stopping or not monitor.skipped_in_a_row):
                             with monitor.saving():
-                                writer.flush()
+                                _flush_or_warn(writer, terminal)
                                 checkpoints.save(step, state._asdict())
                             agreement.restart_clock()
             if stopping:
@@ -170,6 +170,14 @@ def _open_metrics(run: Run) -> Iterator[MetricsSink]:
         MetricsWriter(run.workdir, run.first_step, log.tensorboard, mirror) as writer,
     ):
         yield writer
+
+
+def _flush_or_warn(writer: MetricsSink, terminal: Terminal) -> None:
+    """A failed upload of the metrics must not cost the checkpoint. The next one sends them again."""
+    try:
+        writer.flush()
+    except Exception as error:  # Each storage client has its own.
+        terminal.say(f"Warning: the metrics were not written ({error}).")
 
 
 def _introduce(run: Run, terminal: Terminal) -> None:

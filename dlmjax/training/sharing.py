@@ -63,7 +63,7 @@ def shared_tokenizer(choose: Callable[[], Tokenizer]) -> Tokenizer:
                 (as_path(folder) / name).write_bytes(text.encode())
             return read_tokenizer(as_path(folder))
 
-    return hosts.from_leader(choose, pack, unpack)
+    return hosts.from_leader(choose, pack, unpack, patient=True)
 
 
 def shared_stores(prepare: Callable[[], list[TokenStore]]) -> list[TokenStore]:
@@ -75,4 +75,5 @@ def shared_stores(prepare: Callable[[], list[TokenStore]]) -> list[TokenStore]:
         prepare,
         lambda stores: [(str(store.folder), len(store.manifests)) for store in stores],
         lambda places: [reopen(*place) for place in places],
+        patient=True,
     )

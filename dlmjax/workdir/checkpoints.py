@@ -82,7 +82,7 @@ def restore_part(workdir: UPath, step: int, name: str, like: Any) -> Any:
                 found, needed = (table.get(odd[0], "absent") for table in shapes)
                 raise UsageError(f"{folder} does not fit this run: {odd[0]} is {found} there and {needed} here.")
             table = checkpointer.restore(str(folder), wanted)
-    except UsageError:
+    except (UsageError, jax.errors.JaxRuntimeError, TimeoutError, ConnectionError):  # Those are not the files' fault.
         raise
     except Exception as error:  # Orbax and TensorStore raise many kinds.
         raise UsageError(

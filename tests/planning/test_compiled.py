@@ -109,7 +109,8 @@ def test_when_the_compiler_refuses_the_plan_proposes_settings_that_it_accepts():
     assert plan.proposal.settings
 
 
-def test_involuntary_rematerialization_is_reported():
+@pytest.mark.parametrize("full_effort", [False, True])
+def test_involuntary_rematerialization_is_reported(full_effort):
     mesh = make_mesh(data=2, fsdp=2, devices=tpu_devices(parse_topology("v5e-4")))
     before, after = (
         NamedSharding(mesh, PartitionSpec(("data", "fsdp"))),
@@ -118,7 +119,7 @@ def test_involuntary_rematerialization_is_reported():
     traced = jax.jit(lambda x: jax.lax.with_sharding_constraint(jnp.sin(x), after)).trace(
         jax.ShapeDtypeStruct((8, 128, 128), "float32", sharding=before)
     )
-    assert "Involuntary full rematerialization" in compile_for_tpu(traced, 4, full_effort=True).warnings[0]
+    assert "Involuntary full rematerialization" in compile_for_tpu(traced, 4, full_effort).warnings[0]
 
 
 def test_only_the_data_axis_crosses_slices():

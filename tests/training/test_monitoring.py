@@ -125,3 +125,13 @@ def test_a_missing_wandb_is_named_before_any_work(tmp_path, monkeypatch, corpus)
     with pytest.raises(UsageError, match="Install the `wandb` extra"):
         train(corpus, tmp_path / "run", {"log.wandb.project": "mine"})
     assert not (tmp_path / "run").exists()
+
+
+def test_a_failed_upload_of_the_metrics_does_not_cost_the_checkpoint(tmp_path, corpus, monkeypatch):
+    def refuse(self):
+        raise OSError("The bucket is busy.")
+
+    monkeypatch.setattr("dlmjax.workdir.metrics.MetricsWriter.flush", refuse)
+    with pytest.raises(OSError, match="busy"):
+        dlmjax.train(tiny_config(corpus), tmp_path, quiet=True)
+    assert (tmp_path / "checkpoints/6/params").is_dir()
