@@ -1,4 +1,4 @@
-"""A small continuous model for short pairs, in some ten minutes on two CPU cores. Set `data.train` to use your own."""
+"""A small continuous model for short pairs, in minutes on two CPU cores. Set `data.train` to use your own."""
 
 from ml_collections import ConfigDict
 

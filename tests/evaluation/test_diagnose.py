@@ -53,10 +53,8 @@ def test_the_oracle_recovers_the_exact_mutual_information(name):
         ("generated", "entropy", given_all),
     ]:
         means = [run[part][figure]["mean"] for run in runs]
-        print(name, part, figure, np.mean(means), scipy.stats.sem(means), value)
         assert scipy.stats.ttest_1samp(means, value).pvalue > 1e-3
     assert all(run["masked"]["kl"]["mean"] == 0 for run in runs)
-    print(sum(within(run["gap"]["nll"], given_prefix - given_all) for run in runs))
 
 
 @pytest.mark.slow
