@@ -7,7 +7,7 @@ from dlmjax import UsageError, load_config
 from dlmjax.config.files import presets
 from dlmjax.config.parsing import default_tree, flatten, override, parse_settings
 from dlmjax.data.tokenizer_specs import byte_tokenizer
-from dlmjax.training import build
+from dlmjax.training import build, objective_choice
 
 
 def overridden(key, text):
@@ -81,8 +81,8 @@ def test_a_mistyped_preset_gets_a_suggestion():
 def test_every_preset_describes_a_model_and_an_objective(name):
     settings = parse_settings(load_config(name))
     assert build.described_model(settings, byte_tokenizer()).layers == settings.model.layers
-    assert build.build_objective(settings.objective).pattern is not None
-    assert not build.ignored_objective_keys(settings.objective)
+    assert objective_choice.build_objective(settings.objective).pattern is not None
+    assert not objective_choice.ignored_objective_keys(settings.objective)
 
 
 def test_the_manual_lists_exactly_the_keys():

@@ -7,7 +7,6 @@ import pytest
 
 from dlmjax import Pattern, UsageError, make_mesh
 from dlmjax.data.rows import Row
-from dlmjax.evaluation import likelihood
 from dlmjax.evaluation.likelihood import continuation_bound
 from dlmjax.evaluation.unigram import unigram_entropy
 from tests import oracle
@@ -21,10 +20,11 @@ def row(tokens, segments=None, prompt=0, fill=0):
 
 
 @pytest.fixture
-def oracle_model(monkeypatch):
-    monkeypatch.setattr(likelihood, "bind", lambda config, params: oracle.Oracle())
+def oracle_model():
     config = model_config(vocab_size=oracle.VOCAB, mask_id=oracle.MASK)
-    return lambda attention: dataclasses.replace(language_model(Pattern(attention)), config=config)
+    return lambda attention: dataclasses.replace(
+        language_model(Pattern(attention)), config=config, oracle=oracle.Oracle()
+    )
 
 
 @pytest.mark.parametrize("attention", ["bidirectional", "pcd", "causal"])
