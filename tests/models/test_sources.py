@@ -11,7 +11,11 @@ from dlmjax.cli.main import main
 from dlmjax.data import synthetic
 from dlmjax.models.sources import Recall
 
-NAMES = ["markov:symbols=3:length=4", "hmm:symbols=3:states=2:length=4:seed=2", "recall:keys=2:values=2:pairs=3"]
+NAMES = [
+    "markov:symbols=3:length=4",
+    "hmm:symbols=3:states=2:length=4:seed=2:concentration=0.3",
+    "recall:keys=2:values=2:pairs=3",
+]
 
 
 def joint(source):
