@@ -1,18 +1,17 @@
 """A trained continuous model with its tokenizer. It generates as a `LanguageModel` does, with other arguments."""
 
 import dataclasses
+import functools
 from collections.abc import Mapping, Sequence
 from typing import Any, NoReturn
 
-import jax
 import numpy as np
 
 from dlmjax.corruption.gaussian import signal_shares
 from dlmjax.errors import UsageError, suggestion
 from dlmjax.language_model import LanguageModel, Prompt
 from dlmjax.models.config import LatentConfig, ModelConfig
-from dlmjax.parallel.sharding import shard_count
-from dlmjax.parallel.transfer import fetch, put_whole_rows
+from dlmjax.parallel.transfer import map_batches
 from dlmjax.sampling import Decoding, Sample
 from dlmjax.sampling.continuous.consensus import consensus
 from dlmjax.sampling.continuous.loop import Guidance, make_route, sample_tokens
@@ -74,22 +73,23 @@ class ContinuousModel(LanguageModel):
 
     def _fill(self, sources: Sequence[Sequence[int]], options: LatentDecoding, guidance: Guidance | None) -> np.ndarray:
         """Returns [prompts, candidates, L] tokens. A prompt's candidates are rows of one batch."""
-        width, shards = self.config.context_length, shard_count("rows", self.mesh)
+        width = self.config.context_length
         tokens, is_source = np.zeros((len(sources), width), np.int32), np.zeros((len(sources), width), bool)
         for row, source in enumerate(sources):
             tokens[row, : len(source)], is_source[row, : len(source)] = source, True
+        if not sources:
+            return tokens[:, None]
         identities = np.indices((len(sources), options.candidates), np.int32).reshape(2, -1).T
-        size = -(-max(1, min(options.batch_size, len(sources))) * options.candidates // shards) * shards
+
+        def rows_at(indices: np.ndarray) -> tuple[np.ndarray, ...]:
+            identity = identities[indices]
+            return identity, tokens[identity[:, 0]], is_source[identity[:, 0]]
+
         route = make_route(signal_shares(self.latent.schedule, self.latent.steps), options)
-        parts, settings = [tokens[:0]], {"vocab_size": self.tokenizer.vocab_size, "clamp": options.clamp}
-        for first in range(0, len(identities), size):
-            identity = identities.take(np.arange(first, first + size), axis=0, mode="clip")
-            rows = put_whole_rows((identity, tokens[identity[:, 0]], is_source[identity[:, 0]]), self.mesh)
-            with jax.set_mesh(self.mesh):
-                parts.append(
-                    fetch(sample_tokens(self.network, route, guidance, np.uint32(options.seed), *rows, **settings))
-                )
-        return np.concatenate(parts)[: len(identities)].reshape(len(sources), options.candidates, width)
+        fixed = self.network, route, guidance, np.uint32(options.seed)
+        fill = functools.partial(sample_tokens, *fixed, vocab_size=self.tokenizer.vocab_size, clamp=options.clamp)
+        size = min(options.batch_size, len(sources)) * options.candidates
+        return map_batches(fill, rows_at, len(identities), size, self.mesh).reshape(len(sources), -1, width)
 
     def _cut(self, source: Sequence[int], output: list[int], end_ids: Sequence[int]) -> Sample:
         tokens = output[: next((at for at, token in enumerate(output) if token in end_ids), None)]

@@ -72,10 +72,11 @@ def run(args: argparse.Namespace) -> None:
     from dlmjax.parallel.mesh import make_mesh
     from dlmjax.paths import as_path, write_json, write_whole
     from dlmjax.stored_model import find_model
+    from dlmjax.workdir.record import is_workdir
 
     def find(name: str) -> Any:
         # Among several models, a step or a moving average can be meant only for the workdirs.
-        chooses = not args.others or (as_path(name) / "run.json").exists()
+        chooses = not args.others or is_workdir(as_path(name))
         return find_model(name, args.step, args.weights) if chooses else find_model(name)
 
     stored = {name: find(name) for name in (args.model, *args.others)}

@@ -15,8 +15,7 @@ from dlmjax.data.rows import Rows
 from dlmjax.data.splits import PrefixSampler
 from dlmjax.models.denoiser import EmbeddingDenoiser
 from dlmjax.objectives.continuous_diffusion import gaussian_view, noisy_latents
-from dlmjax.parallel.sharding import shard_count
-from dlmjax.parallel.transfer import fetch, put_whole_rows
+from dlmjax.parallel.transfer import map_batches
 from dlmjax.sampling.continuous.consensus import bleu
 from dlmjax.types import Batch, Labels, View
 
@@ -47,20 +46,17 @@ def denoising_scores(
     batch_size: int = 16,
 ) -> Denoising:
     """Rows, steps and noise depend on `seed` alone."""
-    rng, shards = np.random.default_rng(seed), shard_count("rows", model.mesh)
+    rng = np.random.default_rng(seed)
     chosen = np.repeat(rng.permutation(len(rows))[:max_rows], draws)
     t = ((rng.permutation(len(chosen)) + rng.random()) / len(chosen) * model.latent.steps).astype(np.int32)
     keys = rng.integers(2**32, size=(len(chosen), 2), dtype=np.uint32)
-    size, parts = -(-batch_size // shards) * shards, []
-    for first in range(0, len(chosen), size):
-        cases = np.minimum(np.arange(first, first + size), len(chosen) - 1)
+
+    def rows_at(cases: np.ndarray) -> tuple[Batch, np.ndarray, np.ndarray]:
         split = (PrefixSampler("prompt").split(rows[index], rng) for index in chosen[cases])
-        arrays = put_whole_rows(
-            (jax.tree.map(lambda *leaves: np.stack(leaves), *split), t[cases], keys[cases]), model.mesh
-        )
-        with jax.set_mesh(model.mesh):
-            parts.append(fetch(_score_rows(model.network, *arrays, model.tokenizer.vocab_size)))
-    scores = jax.tree.map(lambda *batches: np.concatenate(batches)[: len(chosen)], *parts)
+        return jax.tree.map(lambda *leaves: np.stack(leaves), *split), t[cases], keys[cases]
+
+    score = functools.partial(_score_rows, model.network, vocab_size=model.tokenizer.vocab_size)
+    scores = map_batches(score, rows_at, len(chosen), batch_size, model.mesh)
     bins = t * _T_BINS // model.latent.steps
     return Denoising(
         accuracy=float(scores["accuracy"].mean()),
@@ -80,7 +76,7 @@ def view_at(batch: Batch, t: Array, keys: PRNGKeyArray, steps: int) -> View:
     return view._replace(extras=view.extras | {"t": t, "keys": keys})
 
 
-@functools.partial(jax.jit, static_argnums=4)
+@functools.partial(jax.jit, static_argnames="vocab_size")
 def _score_rows(model: EmbeddingDenoiser, batch: Batch, t: Array, keys: Array, vocab_size: int) -> dict[str, Array]:
     view = view_at(batch, t, keys, model.latent.steps)
     inputs = noisy_latents(model, view), t, view.positions, view.layout

@@ -2,13 +2,14 @@
 
 import functools
 import time
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from dlmjax.parallel.sharding import partition, put_rows
+from dlmjax.parallel.sharding import partition, put_rows, shard_count
 
 last_fetch = 0.0
 """When the devices last gave a result, on the monotonic clock. It tells a long run from a hung one."""
@@ -53,6 +54,22 @@ def fetch(tree: Any) -> Any:
     fetched = jax.device_get(jax.tree.map(whole, tree))
     last_fetch = time.monotonic()
     return fetched
+
+
+def map_batches(
+    function: Callable[..., Any], rows_at: Callable[[np.ndarray], Any], count: int, batch_size: int, mesh: Mesh
+) -> Any:
+    """Calls `function(*rows_at(indices))` on the mesh, a batch at a time, and joins the results for `count` rows.
+
+    The last row is repeated to fill the last batch, so all have one shape, which the mesh divides.
+    """
+    shards, parts = shard_count("rows", mesh), []
+    size = -(-batch_size // shards) * shards
+    for first in range(0, count, size):
+        rows = put_whole_rows(rows_at(np.minimum(np.arange(first, first + size), count - 1)), mesh)
+        with jax.set_mesh(mesh):
+            parts.append(fetch(function(*rows)))
+    return jax.tree.map(lambda *batches: np.concatenate(batches)[:count], *parts)
 
 
 def largest_of_hosts(values: np.ndarray, mesh: Mesh) -> jax.Array:

@@ -13,7 +13,7 @@ from jaxtyping import Array, Float, Int
 from dlmjax.evaluation.diagnostics.documents import Documents
 from dlmjax.language_model import LanguageModel
 from dlmjax.models.oracle import Oracle
-from dlmjax.parallel.sharding import put_rows, shard_count
+from dlmjax.parallel.transfer import map_batches
 from dlmjax.patterns import Pattern, document_positions, previous_outputs
 
 
@@ -65,14 +65,11 @@ class Probe:
         return self.by_batch(read_batch, canvas, slots, *arrays)
 
     def by_batch(self, function: Callable[..., Any], *arrays: Any) -> Any:
-        rows, shards, parts = len(jax.tree.leaves(arrays)[0]), shard_count("rows", self.model.mesh), []
-        size = -(-self.batch_size // shards) * shards
-        for first in range(0, rows, size):
-            pick = functools.partial(np.take, indices=np.arange(first, first + size), axis=0, mode="clip")
-            with jax.set_mesh(self.model.mesh):
-                parts.append(jax.device_get(function(*put_rows(jax.tree.map(pick, arrays), self.model.mesh))))
+        def rows_at(indices: np.ndarray) -> Any:
             self.on_pass()
-        return jax.tree.map(lambda *batches: np.concatenate(batches)[:rows], *parts)
+            return jax.tree.map(lambda array: array[indices], arrays)
+
+        return map_batches(function, rows_at, len(jax.tree.leaves(arrays)[0]), self.batch_size, self.model.mesh)
 
 
 @functools.partial(jax.jit, static_argnums=2)
