@@ -59,7 +59,7 @@ class Piece(NamedTuple):
     place: str = ""
     """The file and line of a pair or turn, whose rendering may yet fail."""
     record: Mapping[str, Any] | None = None
-    """The whole record, for its labels."""
+    """The fields of the record that hold its labels."""
 
     @property
     def is_example(self) -> bool:
@@ -212,9 +212,10 @@ def _read_parquet(path: UPath, options: ReadOptions) -> Iterator[Piece]:
 
 def _read_record(record: Mapping[str, Any], place: str, options: ReadOptions) -> Iterator[Piece]:
     fields = _fields_to_read(list(record), place, options)
+    labels = {name: record[name] for name in _LABEL_FIELDS if name in record}
     if "text" in fields:
         for piece in cut_document([string_field(record, fields["text"], place)]):
-            yield Piece(piece.text, piece.ends_document, place=place, record=record)
+            yield Piece(piece.text, piece.ends_document, place=place, record=labels)
     elif "messages" in fields:
         turns = checked_messages(record[fields["messages"]], place)
         answers = [index for index, turn in enumerate(turns) if turn["role"] == "assistant" and index]
@@ -222,13 +223,13 @@ def _read_record(record: Mapping[str, Any], place: str, options: ReadOptions) ->
             raise UsageError(f"{place}: no turn of the conversation is an answer with the role 'assistant'.")
         contents = [string_field(turn, "content", place) for turn in turns]
         yield from (
-            Piece(contents[index], earlier_turns=turns[:index], place=place, record=record) for index in answers
+            Piece(contents[index], earlier_turns=turns[:index], place=place, record=labels) for index in answers
         )
     else:
         prompt = string_field(record, fields["prompt"], place)
         if "context" in fields and record[fields["context"]]:
             prompt += "\n\n" + string_field(record, fields["context"], place)
-        yield Piece(string_field(record, fields["response"], place), prompt=prompt, place=place, record=record)
+        yield Piece(string_field(record, fields["response"], place), prompt=prompt, place=place, record=labels)
 
 
 def _fields_to_read(fields: list[str], place: str, options: ReadOptions) -> dict[str, str]:
