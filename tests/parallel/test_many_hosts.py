@@ -164,7 +164,7 @@ from dlmjax.parallel import hosts
 dlmjax.join_hosts()
 hosts._limits = hosts.Limits(stall=2)
 with hosts.together():
-    print(hosts.from_leader(lambda: time.sleep(5) or "waited"), flush=True)
+    print(hosts.from_leader(lambda: time.sleep(5) or "waited", patient=True), flush=True)
     time.sleep(0 if hosts.is_leader() else 600)
 """
     outs, errs = finish(python(code), 142)
