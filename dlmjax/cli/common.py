@@ -56,7 +56,7 @@ def add_continuous_arguments(parser: argparse.ArgumentParser) -> Callable[..., o
 
 def add_reading_arguments(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("reading raw files")
-    group.add_argument("--format", choices=["text", "jsonl", "parquet"], help="default: by each file's ending")
+    group.add_argument("--format", choices=["text", "jsonl", "parquet", "fasta"], help="default: by each file's ending")
     group.add_argument(
         "--split-text", choices=["file", "paragraph", "line"], help="what a document is in a text file (default: file)"
     )

@@ -13,7 +13,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--tokenizer",
         default="bytes",
         metavar="T",
-        help="bytes (default), bpe:N, a tokenizer.json, a folder or a hub id",
+        help="bytes (default), bpe:N, protein, a tokenizer.json, a folder or a hub id",
     )
     parser.add_argument("--shard", type=_shard, default=(0, 1), metavar="i/n", help="write only part i, from 0, of n")
     add_reading_arguments(parser)

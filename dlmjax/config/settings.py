@@ -64,7 +64,7 @@ class DataSettings(Group):
     separate_documents: bool = True
     eos_fill: bool = True
     prefix: PrefixSettings = PrefixSettings()
-    format: Literal["text", "jsonl", "parquet"] | None = None
+    format: Literal["text", "jsonl", "parquet", "fasta"] | None = None
     split_text: Literal["file", "paragraph", "line"] = "file"
     text_field: str | None = None
     prompt_field: str | None = None

@@ -20,7 +20,7 @@ if sys.version_info >= (3, 14):
 else:
     from backports import zstd
 
-Format = Literal["text", "jsonl", "parquet"]
+Format = Literal["text", "jsonl", "parquet", "fasta"]
 
 DAMAGED_STREAM = (EOFError, gzip.BadGzipFile, zlib.error, lzma.LZMAError, zstd.ZstdError)
 
@@ -29,6 +29,9 @@ _DATA_SUFFIXES: dict[str, Format] = {
     ".ndjson": "jsonl",
     ".json": "jsonl",
     ".parquet": "parquet",
+    ".fasta": "fasta",
+    ".fa": "fasta",
+    ".faa": "fasta",
     ".txt": "text",
     ".text": "text",
 }
@@ -76,7 +79,7 @@ def format_of(path: UPath) -> Format:
         return found
     raise UsageError(
         f"Cannot tell the format of {path} from its ending {_suffix(path)}. "
-        "Say text, jsonl or parquet with --format (data.format in a config)."
+        "Say text, jsonl, parquet or fasta with --format (data.format in a config)."
     )
 
 

@@ -12,6 +12,7 @@ from typing import IO, Any, Literal, NamedTuple
 from upath import UPath
 
 from dlmjax.data.chat import Message, checked_messages
+from dlmjax.data.fasta import fasta_sequences
 from dlmjax.data.files import DAMAGED_STREAM, Format, format_of, open_bytes
 from dlmjax.errors import UsageError
 
@@ -68,7 +69,7 @@ class Piece(NamedTuple):
 
 def read_file(path: UPath, options: ReadOptions) -> Iterator[Piece]:
     """Yields a file's documents, leaving out blank ones. A file that has none is an error."""
-    reader = {"text": _read_text, "jsonl": _read_jsonl, "parquet": _read_parquet}
+    reader = {"text": _read_text, "jsonl": _read_jsonl, "parquet": _read_parquet, "fasta": _read_fasta}
     empty = True
     with reading(path):
         for piece in reader[options.format or format_of(path)](path, options):
@@ -193,6 +194,12 @@ def _read_jsonl(path: UPath, options: ReadOptions) -> Iterator[Piece]:
     with open_text(path) as file:
         for place, record in json_lines(file, path):
             yield from _read_record(record, place, options)
+
+
+def _read_fasta(path: UPath, options: ReadOptions) -> Iterator[Piece]:
+    with open_text(path) as file:
+        for _, sequence in fasta_sequences(file, path):
+            yield from cut_document([sequence])
 
 
 def _read_parquet(path: UPath, options: ReadOptions) -> Iterator[Piece]:

@@ -17,7 +17,10 @@ from dlmjax.errors import UsageError
 from dlmjax.paths import write_json, write_whole
 
 EOS, MASK, SLACK = "<|endoftext|>", "<|mask|>", "<SLACK>"
+RESIDUES = "ACDEFGHIKLMNPQRSTVWYUOXBZ"
 
+_RESIDUE_IDS = bytes.maketrans((RESIDUES + RESIDUES.lower()).encode(), bytes(range(len(RESIDUES))) * 2)
+_NOT_A_RESIDUE = re.compile(rf"[^{RESIDUES}{RESIDUES.lower()}]")
 _PROBE = "The 12345 naïve Cafés,\n\n\t  weren't 中文 \U0001f642 unbelievably_quick()."
 
 
@@ -59,6 +62,9 @@ class Tokenizer:
     def encode_batch(self, texts: Sequence[str]) -> list[np.ndarray]:
         if self._is_bytes:
             return [np.frombuffer(text.encode(), np.uint8).astype(np.int32) for text in texts]
+        return [_residue_ids(text) for text in texts] if self._is_protein else self._encode_by_backend(texts)
+
+    def _encode_by_backend(self, texts: Sequence[str]) -> list[np.ndarray]:
         encodings = self._backend.encode_batch_fast(list(texts), add_special_tokens=False)
         arrays = [np.array(encoding.ids, np.int32) for encoding in encodings]
         return [
@@ -88,7 +94,7 @@ class Tokenizer:
     def fingerprint(self) -> str:
         """Identifies the tokenizer by what it does, which a new library version's file layout keeps."""
         vocab = sorted(item for item in self._backend.get_vocab().items() if item[1] != self.slack_id)
-        behaviour = [vocab, self.eos_id, self.mask_id, self.encode(_PROBE)]
+        behaviour = [vocab, self.eos_id, self.mask_id, self._encode_by_backend([_PROBE])[0].tolist()]
         return hashlib.sha256(json.dumps(behaviour).encode()).hexdigest()[:32]
 
     @functools.cached_property
@@ -164,6 +170,13 @@ class Tokenizer:
             self._backend.encode(probe, add_special_tokens=False).ids == list(probe.encode())
         )
 
+    @functools.cached_property
+    def _is_protein(self) -> bool:
+        """Whether the ids are `RESIDUES`, in which case other text is refused and not read as unknown residues."""
+        return self.vocab_size == len(RESIDUES) + 2 + (self.slack_id is not None) and (
+            self._backend.encode(RESIDUES, add_special_tokens=False).ids == list(range(len(RESIDUES)))
+        )
+
     def _encode_apart(self, text: str) -> np.ndarray:
         """Cuts the text inside each special token's spelling, for models that have it as a plain word."""
         spellings = "|".join(re.escape(token) for token in (self.eos_token, self.mask_token))
@@ -177,6 +190,16 @@ class Tokenizer:
                 f"{text[:60]!r}. Use one whose EOS and mask tokens differ from its unknown token."
             )
         return np.array(ids, np.int32)
+
+
+def _residue_ids(text: str) -> np.ndarray:
+    letters = "".join(text.split())
+    if odd := _NOT_A_RESIDUE.search(letters):
+        raise UsageError(
+            f"{odd[0]!r} is not a residue, in {text[:60]!r}. "
+            f"The protein tokenizer takes {RESIDUES}, with X for any other."
+        )
+    return np.frombuffer(letters.encode().translate(_RESIDUE_IDS), np.uint8).astype(np.int32)
 
 
 class MissingTokenizer(Tokenizer):
@@ -198,5 +221,5 @@ class MissingTokenizer(Tokenizer):
             raise UsageError(f"{self._folder} has no tokenizer.json, so it cannot take text. Add one, or give ids.")
         raise AttributeError(name)
 
-    _is_bytes = False
+    _is_bytes = _is_protein = False
     slack_id = None

@@ -1,4 +1,4 @@
-"""Makes the tokenizer that a user names: `bytes`, `bpe:N`, a tokenizer.json, a folder or a hub id."""
+"""Makes the tokenizer that a user names: `bytes`, `bpe:N`, `protein`, a tokenizer.json, a folder or a hub id."""
 
 import itertools
 import re
@@ -9,7 +9,7 @@ import tokenizers
 from upath import UPath
 
 from dlmjax.data.sources import RawCorpus
-from dlmjax.data.tokenizer import EOS, MASK, Tokenizer
+from dlmjax.data.tokenizer import EOS, MASK, RESIDUES, Tokenizer
 from dlmjax.errors import UsageError
 from dlmjax.paths import as_path, download, read_json_object
 
@@ -29,13 +29,15 @@ _QWEN2_WORDS = (
 )
 _EOS_SPELLINGS = (EOS, "</s>", "<|end_of_text|>", "<eos>", "[SEP]")
 _MASK_SPELLINGS = (MASK, "<mask>", "[MASK]", "<|mdm_mask|>")
-_KINDS = "bytes, bpe:N, a tokenizer.json, a folder that holds one, or a Hugging Face model id"
+_KINDS = "bytes, bpe:N, protein, a tokenizer.json, a folder that holds one, or a Hugging Face model id"
 
 
 def make_tokenizer(spec: str, corpora: Sequence[RawCorpus] = ()) -> Tokenizer:
     """Returns the tokenizer that `spec` names. `bpe:N` is trained on a sample of `corpora`."""
     if spec == "bytes":
         return byte_tokenizer()
+    if spec == "protein":
+        return protein_tokenizer()
     if is_trained(spec):
         size = spec.removeprefix("bpe:")
         if not size.isdecimal() or not 258 <= int(size) <= 1 << 24:
@@ -69,6 +71,18 @@ def byte_tokenizer() -> Tokenizer:
     stand_ins = map(chr, itertools.count(256))
     vocab = {(chr(byte) if chr(byte) in alphabet else next(stand_ins)): byte for byte in range(256)}
     return Tokenizer(_byte_level(tokenizers.models.BPE(vocab, [])))
+
+
+def protein_tokenizer() -> Tokenizer:
+    """One id for each of `RESIDUES`, then EOS and the mask.
+
+    >>> protein_tokenizer().encode("ACY")
+    [0, 1, 19]
+    """
+    vocab = {residue: index for index, residue in enumerate(RESIDUES)}
+    backend = tokenizers.Tokenizer(tokenizers.models.BPE(vocab, [], unk_token="X"))
+    backend.decoder = tokenizers.decoders.Fuse()
+    return Tokenizer(backend)
 
 
 def train_bpe(texts: Iterable[str], size: int) -> Tokenizer:
