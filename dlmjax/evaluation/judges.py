@@ -1,0 +1,126 @@
+"""Measures of generated text that ask another model: a hub id or a folder, which runs in PyTorch."""
+
+import collections
+import functools
+import math
+import os
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from dlmjax.errors import UsageError
+from dlmjax.evaluation.extras import require
+from dlmjax.evaluation.text import References, mean, paired, token_entropy
+
+_MAUVE_TOKENS = 1024
+
+
+class Fluency(NamedTuple):
+    """Repetition lowers perplexity, so it is never given without the entropy."""
+
+    perplexity: float
+    entropy: float
+    """Of each text's histogram of the judge's tokens, in nats, averaged over texts."""
+
+
+def generative_perplexity(texts: Sequence[str], judge: str) -> Fluency:
+    """The judge's perplexity over all the texts' tokens, each text up to its first EOS.
+
+    A text follows the judge's BOS, so that its first token is scored. A long one is cut into windows.
+    """
+    torch, model, tokenizer = _torch(), load_judge(judge, "AutoModelForCausalLM"), _tokenizer(judge)
+    start = tokenizer.eos_token_id if tokenizer.bos_token_id is None else tokenizer.bos_token_id
+    if start is None:
+        raise UsageError(f"The judge {judge} has no BOS or EOS. Name a causal model, such as openai-community/gpt2.")
+    samples = [tokenizer.encode(text, add_special_tokens=False, verbose=False) for text in texts]
+    samples = [ids[: [*ids, tokenizer.eos_token_id].index(tokenizer.eos_token_id)] for ids in samples]
+    context, total = _context(model, tokenizer), 0.0
+    with torch.inference_mode():
+        for ids in samples:
+            row = torch.tensor([start, *ids], device=model.device)
+            for first in range(0, len(ids), context):
+                window = row[first : first + context + 1]
+                logits = model(window[None, :-1]).logits[0]
+                total += float(torch.nn.functional.cross_entropy(logits.float(), window[1:], reduction="sum"))
+    count = sum(map(len, samples))
+    return Fluency(math.exp(total / count) if count else math.nan, token_entropy(samples))
+
+
+def bert_score(outputs: Sequence[str], references: References, judge: str, layer: int | None = None) -> float:
+    """The mean BERTScore F1 against each output's best reference, with no idf and no rescaling. No text scores 0.
+
+    `layer` is by default the one that bert-score has tuned for a judge of that name, or else the last.
+    """
+    pairs = paired(outputs, references)
+    library = require("bert_score.utils", "BERTScore")
+    name = os.fspath(judge).rstrip("/")
+    layer = layer or library.model2layers.get(name) or library.model2layers.get(name.rpartition("/")[2])
+    model = load_judge(judge, "AutoModel", **({"num_hidden_layers": layer} if layer else {}))
+    # bert-score asks for this space in a way that transformers 5 ignores.
+    tokenizer = _tokenizer(judge, add_prefix_space=True)
+    tokenizer.model_max_length = _context(model, tokenizer)
+    cases = [
+        (index, output, reference)
+        for index, (output, wanted) in enumerate(pairs)
+        for reference in wanted
+        if output.strip() and reference.strip()
+    ]
+    best = np.zeros(len(pairs))
+    if cases:
+        indices, candidates, targets = map(list, zip(*cases, strict=True))
+        weights = collections.defaultdict(lambda: 1.0, {tokenizer.cls_token_id: 0.0, tokenizer.sep_token_id: 0.0})
+        scores = library.bert_cos_score_idf(model, targets, candidates, tokenizer, weights, device=model.device)
+        np.maximum.at(best, indices, scores[:, 2].numpy())
+    return mean(best)
+
+
+def mauve(outputs: Sequence[str], references: References, judge: str) -> float:
+    """MAUVE between two sets of texts, with mauve-text's defaults. As there, empty texts are left out."""
+    library = require("mauve", "MAUVE")
+    human = [text for wanted in references for text in ([wanted] if isinstance(wanted, str) else wanted)]
+    p, q = _last_states(human, judge), _last_states(outputs, judge)
+    return float(library.compute_mauve(p_features=p, q_features=q).mauve) if p and q else math.nan
+
+
+@functools.lru_cache(maxsize=4)
+def load_judge(judge: str, kind: str, **config: Any) -> Any:
+    """Loads a judge as the transformers class `kind`, in float32 and on a GPU if PyTorch has one."""
+    torch = _torch()
+    model = _from_pretrained(kind, judge, dtype=torch.float32, **config)
+    return model.to("cuda" if torch.cuda.is_available() else "cpu").eval()
+
+
+def _last_states(texts: Sequence[str], judge: str) -> list[np.ndarray]:
+    torch, model, tokenizer = _torch(), load_judge(judge, "AutoModel"), _tokenizer(judge)
+    limit = min(_MAUVE_TOKENS, _context(model, tokenizer))
+    rows = (tokenizer.encode(text, truncation=True, max_length=limit) for text in texts if text)
+    with torch.inference_mode():
+        states = (model(torch.tensor([ids], device=model.device)).last_hidden_state for ids in rows if ids)
+        return [state[0, -1].cpu().numpy().copy() for state in states]
+
+
+@functools.cache
+def _tokenizer(judge: str, **options: Any) -> Any:
+    return _from_pretrained("AutoTokenizer", judge, **options)
+
+
+def _from_pretrained(kind: str, judge: str, **options: Any) -> Any:
+    transformers = require("transformers", "A judge")
+    verbosity = transformers.logging.get_verbosity()
+    transformers.logging.set_verbosity_error()  # It would list the head and the layers that we leave out.
+    try:
+        return getattr(transformers, kind).from_pretrained(os.path.expanduser(judge), **options)
+    except Exception as error:  # Each layer of the client has its own errors.
+        cause = str(error).strip().partition("\n")[0]
+        raise UsageError(f"Cannot load the judge {judge} as {kind} ({cause}). Give a hub id or a folder.") from None
+    finally:
+        transformers.logging.set_verbosity(verbosity)
+
+
+def _context(model: Any, tokenizer: Any) -> int:
+    return min(getattr(model.config, "max_position_embeddings", 2**20), tokenizer.model_max_length)
+
+
+def _torch() -> Any:
+    return require("torch", "A judge")
