@@ -6,9 +6,10 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
-from jaxtyping import Array, Int, PRNGKeyArray
+from jaxtyping import Array, ArrayLike, Int, PRNGKeyArray
 
 from dlmjax.models.config import ModelConfig
 from dlmjax.models.conversion import convert
@@ -51,6 +52,8 @@ class Trainer:
     schedule: optax.Schedule
     mesh: Mesh
     seed: int = 0
+    peak_rate: float = 1.0
+    """Scales the schedule. It and the seed are arguments of the compiled step, so a sweep compiles only once."""
     microbatches: int = 1
     clip_norm: float = 0.0
     ema_decay: float = 0.0
@@ -69,39 +72,41 @@ class Trainer:
             sharding = next(shardings, NamedSharding(self.mesh, PartitionSpec()))
             return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=sharding)
 
-        return jax.tree.map_with_path(place, jax.eval_shape(self._init, None))
+        return jax.tree.map_with_path(place, jax.eval_shape(self._init, None, np.uint32(self.seed)))
 
     def init(self) -> TrainState:
         """Creates a new state, already in its shards."""
-        return jax.jit(self._init, out_shardings=self._shardings)(None)
+        return jax.jit(self._init, out_shardings=self._shardings)(None, np.uint32(self.seed))
 
     def init_from(self, source: ModelConfig, params: Params) -> TrainState:
         """Creates the state around another model's weights, which it consumes."""
 
-        def init(params: Params) -> TrainState:
-            return self._init(convert(params, source, self.model, self.context.vocab_size, self._key(_INIT_STREAM)))
+        def init(params: Params, seed: ArrayLike) -> TrainState:
+            key = _key(seed, _INIT_STREAM)
+            return self._init(convert(params, source, self.model, self.context.vocab_size, key), seed)
 
         # A table that grows cannot reuse its memory, and donating it would only bring a warning.
         donated = (0,) if source.vocab_size == self.model.vocab_size else ()
-        return jax.jit(init, out_shardings=self._shardings, donate_argnums=donated)(params)
+        return jax.jit(init, out_shardings=self._shardings, donate_argnums=donated)(params, np.uint32(self.seed))
 
     def step(self, state: TrainState, batch: Batch) -> tuple[TrainState, Terms]:
         """Takes one step, and consumes `state`. Every batch must have the first one's shape."""
         if not self._compiled:
             self._compiled.append(self.trace_step(state, batch).lower().compile())
             release_freed_memory()
-        return self._compiled[0](state, batch)
+        return self._compiled[0](state, batch, *self._swept)
 
     def trace_step(self, state: TrainState, batch: Batch) -> jax.stages.Traced:
         """Traces the step, for which shapes and shardings are enough."""
-        return jax.jit(self._step, out_shardings=(self._shardings, None), donate_argnums=0).trace(state, batch)
+        step = jax.jit(self._step, out_shardings=(self._shardings, None), donate_argnums=0)
+        return step.trace(state, batch, *self._swept)
 
-    def corrupt(self, batch: Batch, step: Array | int, objective_state: Any) -> View:
-        key = jax.random.fold_in(self._key(_NOISE_STREAM), step)
+    def corrupt(self, batch: Batch, step: Array | int, objective_state: Any, seed: ArrayLike | None = None) -> View:
+        key = jax.random.fold_in(_key(self.seed if seed is None else seed, _NOISE_STREAM), step)
         return self.objective.corrupt(key, batch, self.context._replace(step=step, state=objective_state))
 
-    def _init(self, params: Params | None) -> TrainState:
-        params = init_params(self.model, self._key(_INIT_STREAM)) if params is None else params
+    def _init(self, params: Params | None, seed: ArrayLike) -> TrainState:
+        params = init_params(self.model, _key(seed, _INIT_STREAM)) if params is None else params
         trained = trained_part(self.model, params)
         return TrainState(
             counters=Counters(*jnp.zeros(3, jnp.int32)),
@@ -112,11 +117,11 @@ class Trainer:
             objective=jax.tree.map(lambda leaf: jnp.array(leaf, jnp.result_type(leaf)), self.objective.init()),
         )
 
-    def _step(self, state: TrainState, batch: Batch) -> tuple[TrainState, Terms]:
+    def _step(self, state: TrainState, batch: Batch, seed: Array, peak_rate: Array) -> tuple[TrainState, Terms]:
         step, skipped, skipped_in_a_row = state.counters
-        grads, terms = self._accumulate(state.params, self.corrupt(batch, step, state.objective))
+        grads, terms = self._accumulate(state.params, self.corrupt(batch, step, state.objective, seed))
         load = terms.pop(_LOAD, None)
-        grad_norm, learning_rate = optax.tree.norm(grads), self.schedule(step)
+        grad_norm, learning_rate = optax.tree.norm(grads), peak_rate * self.schedule(step)
 
         def apply(state: TrainState) -> TrainState:
             # Optax's clipping would compute the norm a second time.
@@ -184,9 +189,14 @@ class Trainer:
         by_device = leaf.reshape(shard_count("rows", self.mesh), self.microbatches, -1, *leaf.shape[1:])
         return constrain(by_device.swapaxes(0, 1).reshape(self.microbatches, -1, *leaf.shape[1:]), None, "rows")
 
-    def _key(self, stream: int) -> PRNGKeyArray:
-        return jax.random.fold_in(jax.random.key(self.seed), stream)
+    @property
+    def _swept(self) -> tuple[np.uint32, np.float32]:
+        return np.uint32(self.seed), np.float32(self.peak_rate)
 
     @property
     def _shardings(self) -> TrainState:
         return jax.tree.map(lambda leaf: leaf.sharding, self.abstract_state)
+
+
+def _key(seed: ArrayLike, stream: int) -> PRNGKeyArray:
+    return jax.random.fold_in(jax.random.key(jnp.asarray(seed, jnp.uint32)), stream)
