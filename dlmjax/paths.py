@@ -39,11 +39,14 @@ def write_whole(path: UPath, text: str) -> None:
         path.write_bytes(text.encode())
         return
     partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
-    with open(str(partial), "wb") as file:
-        file.write(text.encode())
-        file.flush()
-        os.fsync(file.fileno())
-    os.replace(str(partial), str(path))
+    try:
+        with open(str(partial), "wb") as file:
+            file.write(text.encode())
+            file.flush()
+            os.fsync(file.fileno())
+        os.replace(str(partial), str(path))
+    finally:
+        partial.unlink(missing_ok=True)
 
 
 def write_json(path: UPath, value: Any) -> None:

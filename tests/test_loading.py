@@ -62,7 +62,7 @@ def edit_record(workdir, change):
         (lambda workdir: None, {"dtype": "int8"}, "float32 or bfloat16"),
         (lambda workdir: shutil.rmtree(workdir / "checkpoints/60/ema"), {"weights": "ema"}, "no moving average"),
         (lambda workdir: shutil.rmtree(workdir / "checkpoints"), {}, "no checkpoint yet"),
-        (lambda workdir: shutil.rmtree(workdir / "checkpoints/60/params"), {}, "Cannot read the checkpoint"),
+        (lambda workdir: shutil.rmtree(workdir / "checkpoints/60/params"), {}, "60 is damaged"),
         (lambda workdir: (workdir / "run.json").unlink(), {}, "has no run.json"),
         (lambda workdir: edit_record(workdir, lambda record: record.update(format_version=99)), {}, "version 99"),
         (

@@ -2,7 +2,10 @@
 
 import argparse
 import contextlib
+import difflib
+import logging
 import os
+import re
 import sys
 from collections.abc import Sequence
 
@@ -37,7 +40,9 @@ def main(argv: Sequence[str] | None = None) -> int:
             add_host_arguments(command)
     try:
         words, overrides = _separate_overrides(sys.argv[1:] if argv is None else argv)
-        args = parser.parse_args(words, argparse.Namespace(overrides=overrides))
+        args, unknown = parser.parse_known_args(words, argparse.Namespace(overrides=overrides))
+        if unknown:
+            raise UsageError(_explain_unknown(unknown[0], args.command, commands.choices[args.command]))
         if args.command not in _ON_MANY_HOSTS:
             keep_libtpu_local()
         with on_every_host(args) if args.command in _ON_MANY_HOSTS else contextlib.nullcontext():
@@ -70,6 +75,18 @@ def _separate_overrides(argv: Sequence[str]) -> tuple[list[str], list[tuple[str,
     return words, overrides
 
 
+def _explain_unknown(word: str, name: str, command: argparse.ArgumentParser) -> str:
+    flag, mend = word.partition("=")[0], f"See `dlmjax {name} --help`."
+    if not flag.startswith("-"):
+        mend = "If it is part of a path or a text with spaces, put the whole in quotes."
+    elif close := difflib.get_close_matches(flag, re.findall(r"--[\w-]+", command.format_help()), n=1, cutoff=0.75):
+        mend = f"Did you mean {close[0]}?"
+    elif name in _WITH_CONFIG:
+        mend = f"A config key is set as --config.{flag.lstrip('-')}=VALUE. {mend}"
+    return f"`dlmjax {name}` does not take {word}. {mend}"
+
+
 def _fail(error: object, status: int) -> int:
+    logging.getLogger("asyncio").disabled = True  # At exit it would list each of a failed save's many writes.
     print(f"dlmjax: error: {error}", file=sys.stderr)
     return status

@@ -28,12 +28,15 @@ from dlmjax.training.agreement import Agreement, deferred_signals
 from dlmjax.training.monitor import Monitor, is_due
 from dlmjax.training.objective_choice import ignored_objective_keys
 from dlmjax.training.profiling import Profiler
+from dlmjax.training.recovery import first_sound_state
+from dlmjax.training.resources import check_state_fits, shortages_explained
 from dlmjax.training.setup import Run, set_up
 from dlmjax.training.sharing import await_record
 from dlmjax.training.step import TrainState
 from dlmjax.training.utilization import find_utilization
 from dlmjax.training.validation import Validation, Validator
 from dlmjax.workdir.checkpoints import CheckpointWriter
+from dlmjax.workdir.lock import sole_trainer
 from dlmjax.workdir.metrics import MetricsSink, MetricsWriter
 from dlmjax.workdir.record import write_record
 from dlmjax.workdir.wandb_run import WandbRun
@@ -73,13 +76,19 @@ def run_training(config: Config, workdir: PathLike, objective: Objective | None,
         own = settings.objective.model_copy(update={"name": "custom", "custom": custom})
         settings = settings.model_copy(update={"objective": own})
     use_compile_cache()
-    run = set_up(settings, as_path(workdir), terminal.say)
+    workdir = as_path(workdir)
+    with shortages_explained(settings, workdir), sole_trainer(workdir, terminal.say):
+        return _carry_out(set_up(settings, workdir, terminal.say), terminal)
+
+
+def _carry_out(run: Run, terminal: Terminal) -> Outcome:
     baseline = hosts.from_leader(lambda: unigram_entropy(run.corpora.selections, run.tokenizer.vocab_size))
     _introduce(run, terminal)
 
     with jax.set_mesh(run.trainer.mesh):
-        state = run.first_state()
-        if run.first_step == settings.train.steps:
+        check_state_fits(run.trainer.abstract_state)
+        run, state = first_sound_state(run, terminal.say)
+        if run.first_step == run.settings.train.steps:
             terminal.say("The run is already finished. Raise train.steps to extend it.")
             return Outcome(run.model(state.params), None)
         if hosts.is_leader():

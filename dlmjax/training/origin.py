@@ -60,7 +60,7 @@ class Origin:
 
         params = part("params")
         # A fork may bring a moving average or an objective that its parent did not have.
-        if like.ema is not None and not has_part(self.workdir, self.step, "ema"):
+        if self.kind == "fork" and like.ema is not None and not has_part(self.workdir, self.step, "ema"):
             ema = jax.tree.map(jnp.copy, trained_part(trainer.model, params))
         else:
             ema = part("ema")

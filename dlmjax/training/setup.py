@@ -34,7 +34,7 @@ from dlmjax.training.sharing import check_shared, shared_model, shared_tokenizer
 from dlmjax.training.step import Trainer, TrainState
 from dlmjax.types import Batch, Context
 from dlmjax.workdir.checkpoints import saved_steps
-from dlmjax.workdir.record import RunRecord, check_location, check_unused, is_workdir, read_record
+from dlmjax.workdir.record import RunRecord, check_unused, is_workdir, read_record
 from dlmjax.workdir.wandb_run import check_installed
 
 
@@ -89,7 +89,6 @@ def set_up(settings: Settings, workdir: UPath, report: Report) -> Run:
     mesh, objective = build.build_mesh(settings), build_objective(settings.objective)
     hosts.require_every_device(mesh)
     prefixes = PrefixSampler(**settings.data.prefix.model_dump())
-    check_location(workdir)
     # A run that never saved has nothing to resume, so its settings may be mended freely.
     stored = read_record(workdir) if is_workdir(workdir) and saved_steps(workdir) else None
     if stored is None:

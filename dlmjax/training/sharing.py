@@ -20,7 +20,6 @@ def check_shared(workdir: UPath) -> None:
     """Refuses a workdir on each host's own disk, where a checkpoint would be written in pieces that never meet."""
     if hosts.count() == 1:
         return
-    is_new = hosts.is_leader() and not workdir.exists()
 
     def write_probe() -> str:
         workdir.mkdir(parents=True, exist_ok=True)
@@ -34,8 +33,6 @@ def check_shared(workdir: UPath) -> None:
     finally:
         if hosts.is_leader():
             probe.unlink()
-            if is_new and not workdir.protocol:
-                workdir.fs.rmdir(workdir.path)
     hosts.meet()
 
 

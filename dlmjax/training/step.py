@@ -19,6 +19,7 @@ from dlmjax.models.params import Params, abstract_params, bind, init_params
 from dlmjax.objectives import Objective
 from dlmjax.parallel.host_memory import release_freed_memory
 from dlmjax.parallel.sharding import constrain, shard_count
+from dlmjax.training.resources import check_step_fits
 from dlmjax.types import Batch, Context, Terms, View
 
 _INIT_STREAM, _NOISE_STREAM = range(2)
@@ -92,7 +93,9 @@ class Trainer:
     def step(self, state: TrainState, batch: Batch) -> tuple[TrainState, Terms]:
         """Takes one step, and consumes `state`. Every batch must have the first one's shape."""
         if not self._compiled:
-            self._compiled.append(self.trace_step(state, batch).lower().compile())
+            compiled = self.trace_step(state, batch).lower().compile()
+            check_step_fits(compiled, len(self.mesh.local_devices))
+            self._compiled.append(compiled)
             release_freed_memory()
         return self._compiled[0](state, batch, *self._swept)
 

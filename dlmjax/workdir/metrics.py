@@ -42,12 +42,9 @@ class MetricsWriter(MetricsSink):
         self._file = self._exit.enter_context((self._folder / "metrics.jsonl").open("a", encoding="utf-8"))
         self._board, self.board_folder = None, self._folder / "tensorboard"
         if tensorboard:
-            from tensorboardX import SummaryWriter  # Slow: it imports PyTorch if that is installed.
+            from dlmjax.workdir.board import Board  # Slow: tensorboardX imports PyTorch if that is installed.
 
-            # The suffix keeps apart the files of two starts in the same second.
-            self._board = self._exit.enter_context(
-                SummaryWriter(str(self.board_folder), purge_step=step + 1, filename_suffix=f".{step}")
-            )
+            self._board = Board(self.board_folder, step)
 
     def write(self, step: int, values: Mapping[str, Any]) -> None:
         """Writes one line. JSON has no NaN, so a number that is not finite becomes null."""
@@ -61,6 +58,7 @@ class MetricsWriter(MetricsSink):
         if self._board is not None:
             for key, value in numbers.items():
                 self._board.add_scalar(key, value, step)
+            self._board.flush()
         if self._mirror is not None:
             self._mirror.write(step, numbers)
 

@@ -63,12 +63,12 @@ def check_location(path: UPath) -> None:
         raise UsageError(f"Checkpoints cannot be written to {path}. A workdir must be local or on gs://.")
     if "[" in str(path):  # Orbax would read it as a glob, and write checkpoints that cannot be restored.
         raise UsageError(f"The workdir's path, {path}, has a '[', which breaks Orbax checkpoints. Choose another.")
+    if path.is_file():
+        raise UsageError(f"The workdir {path} is a file. Give a folder.")
 
 
 def check_unused(path: UPath) -> None:
     """Refuses to start a run where it would overwrite someone else's files."""
-    if path.exists() and not path.is_dir():
-        raise UsageError(f"The workdir {path} is a file. Give a folder.")
     taken = [name for name in _OWN_FILES if (path / name).exists()]
     if taken and not (is_workdir(path) or (path / _CLAIM).exists()):
         raise UsageError(

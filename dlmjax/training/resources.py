@@ -1,0 +1,73 @@
+"""What a run says when memory or the disk runs out."""
+
+import contextlib
+import errno
+import math
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import jax
+from upath import UPath
+
+from dlmjax.config.settings import Settings
+from dlmjax.errors import UsageError
+
+_CONTAINER_LIMITS = (Path("/sys/fs/cgroup/memory.max"), Path("/sys/fs/cgroup/memory/memory.limit_in_bytes"))
+_DISK_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+
+
+@contextlib.contextmanager
+def shortages_explained(settings: Settings, workdir: UPath) -> Iterator[None]:
+    try:
+        yield
+    except (MemoryError, jax.errors.JaxRuntimeError, ValueError) as error:
+        # JAX raises a plain ValueError from a program that has run before.
+        is_jax = not isinstance(error, UsageError) and ("RESOURCE_EXHAUSTED" in str(error) or "of memory" in str(error))
+        if not (is_jax or isinstance(error, MemoryError)):
+            raise
+        raise UsageError(_out_of_memory(error, settings)) from error
+    except OSError as error:
+        # A failed save has only TensorStore's words for the cause.
+        if error.errno not in _DISK_FULL and not any(os.strerror(number) in str(error) for number in _DISK_FULL):
+            raise
+        raise OSError(
+            f"{str(error).rstrip('.')}.\nThe finished checkpoints in {workdir} are intact. Free some space, or lower "
+            "checkpoint.keep, and the same command resumes."
+        ) from error
+
+
+def check_state_fits(state: Any) -> None:
+    """Takes the state's shapes and shardings."""
+    leaves = jax.tree.leaves(state)
+    size = sum(math.prod(leaf.sharding.shard_shape(leaf.shape)) * leaf.dtype.itemsize for leaf in leaves)
+    _check_fits("the weights and the optimizer's state", size * len(leaves[0].sharding.addressable_devices))
+
+
+def check_step_fits(step: jax.stages.Compiled, devices: int) -> None:
+    if sizes := step.memory_analysis():
+        _check_fits("a step", (sizes.argument_size_in_bytes + sizes.temp_size_in_bytes) * devices)
+
+
+def host_memory() -> int:
+    limits = [file.read_text().strip() for file in _CONTAINER_LIMITS if os.access(file, os.R_OK)]
+    return min([os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"), *map(int, filter(str.isdecimal, limits))])
+
+
+def _check_fits(what: str, size: int) -> None:
+    """An accelerator refuses what does not fit. On a CPU the system may instead kill the process, in silence."""
+    if jax.default_backend() == "cpu" and size > (limit := host_memory()):
+        raise MemoryError(f"{size / 1e9:,.1f} GB are needed for {what}, and this machine has {limit / 1e9:,.1f} GB")
+
+
+def _out_of_memory(error: Exception, settings: Settings) -> str:
+    cause = str(error).strip().partition("\n")[0][:300].rstrip(".") or type(error).__name__
+    return (
+        f"Out of memory: {cause}.\n"
+        f"These lower it, and a run resumes with them: more train.microbatches (now {settings.train.microbatches}), "
+        f"model.remat=full (now {settings.model.remat}), more mesh.fsdp (now {settings.mesh.fsdp}).\n"
+        f"These need a new workdir: less train.batch_size (now {settings.train.batch_size}) or data.seq_len (now "
+        f"{settings.data.seq_len}), a smaller model, lora.rank, optimizer.ema_decay=0.\n"
+        "`dlmjax plan` finds settings that fit a TPU or GPU."
+    )

@@ -1,0 +1,231 @@
+"""What can hurt a run: a second trainer, a damaged checkpoint, a full disk and too little memory."""
+
+import errno
+import fcntl
+import os
+import shutil
+import subprocess
+import sys
+import types
+
+import jax
+import pytest
+
+import dlmjax
+from dlmjax import UsageError
+from dlmjax.cli.main import main
+from dlmjax.locks import locked
+from dlmjax.paths import as_path
+from dlmjax.training import resources
+from dlmjax.training.step import Trainer
+from dlmjax.workdir import checkpoints
+from dlmjax.workdir.board import Board
+from dlmjax.workdir.checkpoints import saved_steps
+from dlmjax.workdir.lock import sole_trainer
+from tests.helpers import COMMAND, assert_trees_equal, read_metrics, snapshot, tiny_config, tiny_flags
+from tests.processes import dlmjax_after, environment, finish
+
+RUN = {"checkpoint.every": 3, "optimizer.ema_decay": 0.9, "log.tensorboard": False}
+
+
+def train(corpus, workdir, changes=None):
+    return dlmjax.train(tiny_config(corpus, RUN | (changes or {})), workdir)
+
+
+def contents(folder):
+    return {os.path.relpath(name, folder): data for name, data in snapshot(folder).items()}
+
+
+def largest_file(folder):
+    return max((file for file in folder.rglob("*") if file.is_file()), key=lambda file: file.stat().st_size)
+
+
+def flip_a_bit(part):
+    data = bytearray(largest_file(part).read_bytes())
+    data[len(data) // 2] ^= 1
+    largest_file(part).write_bytes(data)
+
+
+def cut_short(part):
+    os.truncate(largest_file(part), 100)
+
+
+@pytest.fixture(scope="module")
+def reference(tmp_path_factory, corpus):
+    workdir = tmp_path_factory.mktemp("reference")
+    train(corpus, workdir)
+    return workdir
+
+
+@pytest.fixture
+def workdir(tmp_path, reference):
+    return shutil.copytree(reference, tmp_path / "run")
+
+
+def test_a_live_trainer_keeps_a_second_out_and_a_dead_one_does_not(corpus, workdir):
+    code = (
+        "import sys; from dlmjax.locks import locked; from dlmjax.paths import as_path\n"
+        "with locked(as_path(sys.argv[1])): print(flush=True); input()"
+    )
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with subprocess.Popen([sys.executable, "-c", code, workdir / ".dlmjax-lock"], **pipes) as holder:
+        holder.stdout.readline()
+        before = snapshot(workdir)
+        with pytest.raises(UsageError, match=f"being trained by process {holder.pid} on"):
+            train(corpus, workdir, {"train.steps": 7})
+        assert snapshot(workdir) == before
+        holder.kill()
+    assert (workdir / ".dlmjax-lock").exists()
+    train(corpus, workdir)
+    assert not (workdir / ".dlmjax-lock").exists()
+
+
+def test_the_lock_is_held_through_the_steps_and_freed_by_an_error(monkeypatch, corpus, workdir):
+    with monkeypatch.context() as patch:
+        patch.setattr(Trainer, "step", lambda *arguments: train(corpus, workdir))
+        with pytest.raises(UsageError, match=f"being trained by process {os.getpid()} on"):
+            train(corpus, workdir, {"train.steps": 7})
+    train(corpus, workdir)
+
+
+@pytest.mark.parametrize("place", ["{}", "memory://run"])
+def test_a_file_system_without_locks_gets_a_note(tmp_path, monkeypatch, place):
+    def refuse(*arguments):
+        raise OSError(errno.ENOLCK, "No locks available")
+
+    monkeypatch.setattr(fcntl, "flock", refuse)
+    monkeypatch.setattr("dlmjax.workdir.lock.check_location", lambda path: None)
+    notes = []
+    with sole_trainer(as_path(place.format(tmp_path)), notes.append):
+        assert "without locks" in notes[0]
+
+
+def test_a_lock_on_a_file_that_its_last_holder_removed_is_taken_again(tmp_path, monkeypatch):
+    file, flock, removals = tmp_path / "lock", fcntl.flock, [os.unlink]
+    monkeypatch.setattr(fcntl, "flock", lambda *arguments: (removals and removals.pop()(file), flock(*arguments)))
+    with locked(as_path(file)), pytest.raises(UsageError, match="process"), locked(as_path(file)):
+        pass
+
+
+@pytest.mark.parametrize("number", [errno.EACCES, errno.EROFS])
+def test_an_unwritable_workdir_is_refused_before_any_work(tmp_path, monkeypatch, capsys, corpus, number):
+    def refuse(path, *arguments, real=os.open, **options):  # Permissions would not stop root.
+        if str(path).startswith(str(tmp_path)):
+            raise OSError(number, os.strerror(number))
+        return real(path, *arguments, **options)
+
+    monkeypatch.setattr(os, "open", refuse)
+    assert main(tiny_flags(corpus, tmp_path / "new/run")) == 2
+    assert capsys.readouterr().err.startswith(f"dlmjax: error: Cannot write to {tmp_path}/new/run")
+    assert not (tmp_path / "new").exists()
+
+
+@pytest.mark.parametrize(("part", "damage"), [("optimizer", flip_a_bit), ("params", cut_short), ("ema", shutil.rmtree)])
+def test_a_damaged_checkpoint_is_set_aside_and_the_one_before_is_used(capsys, corpus, reference, workdir, part, damage):
+    damage(workdir / "checkpoints/6" / part)
+    damaged = contents(workdir / "checkpoints/6")
+    (workdir / "damaged/6").mkdir(parents=True)
+    model = train(corpus, workdir)
+    said = capsys.readouterr().err
+    assert f"checkpoints/6 is damaged ({part}: " in said
+    assert "Resuming at step 3 instead" in said
+    assert contents(workdir / "damaged/6-2") == damaged
+    assert read_metrics(workdir) == read_metrics(reference)
+    assert_trees_equal(model.params, dlmjax.load(reference).params)
+
+
+def test_nothing_is_moved_when_no_checkpoint_is_sound_and_loading_names_the_earlier_step(corpus, workdir):
+    flip_a_bit(workdir / "checkpoints/6/params")
+    with pytest.raises(UsageError, match=r"6 is damaged.*take step 3 with --step"):
+        dlmjax.load(workdir)
+    (workdir / "checkpoints/3/seal.json").write_text("{")
+    before = snapshot(workdir)
+    with pytest.raises(UsageError, match=r"6 is damaged.*\n.*3 is damaged.*\nNo checkpoint is left"):
+        train(corpus, workdir)
+    assert snapshot(workdir) == before
+
+
+def test_storage_that_does_not_answer_is_not_taken_for_damage(monkeypatch, corpus, workdir):
+    def unavailable(checkpoint, *arguments, real=checkpoints._read):
+        if checkpoint.name == "6":
+            raise Exception("Encountered error while reading array") from ValueError("UNAVAILABLE: try again")
+        return real(checkpoint, *arguments)
+
+    monkeypatch.setattr(checkpoints, "_read", unavailable)
+    with pytest.raises(OSError, match="now: UNAVAILABLE"):
+        train(corpus, workdir)
+    assert saved_steps(as_path(workdir)) == [3, 6]
+
+
+@pytest.mark.parametrize("victim", ["checkpoint", "board"])
+def test_a_full_disk_costs_only_the_steps_since_the_last_checkpoint(
+    monkeypatch, capsys, corpus, reference, workdir, victim
+):
+    def full(*arguments):
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    shutil.rmtree(workdir / "checkpoints/6")
+    with monkeypatch.context() as patch:
+        if victim == "board":
+            patch.setattr(Board, "add_scalar", full)
+        else:
+            patch.setattr(shutil, "disk_usage", lambda path: types.SimpleNamespace(total=10**9, free=1000))
+        flags = ["--config", workdir / "config.json", "--workdir", workdir, "--config.log.tensorboard=True"]
+        assert main(["train", *map(str, flags)]) == 1
+    assert "Free some space" in capsys.readouterr().err
+    assert os.listdir(workdir / "checkpoints") == ["3"]
+    assert_trees_equal(train(corpus, workdir).params, dlmjax.load(reference).params)
+    assert read_metrics(workdir) == read_metrics(reference)
+
+
+@pytest.mark.slow
+def test_a_write_that_the_system_refuses_within_a_save_loses_no_checkpoint(corpus, reference, workdir):
+    shutil.rmtree(workdir / "checkpoints/6")
+    limit = "import resource; resource.setrlimit(resource.RLIMIT_FSIZE, (20_000, 20_000))"
+    command = [*dlmjax_after(limit), "train", "--config", workdir / "config.json", "--workdir", workdir]
+    ended = subprocess.run(command, env=environment(1), capture_output=True, text=True, timeout=300)
+    assert ended.returncode == 1
+    assert "dlmjax: error: A checkpoint was not saved" in ended.stderr
+    assert "the same command resumes" in ended.stderr
+    assert saved_steps(as_path(workdir)) == [3]
+    assert_trees_equal(train(corpus, workdir).params, dlmjax.load(reference).params)
+
+
+@pytest.mark.parametrize(("memory", "what"), [(100_000, "the weights"), (600_000, "a step")])
+def test_what_cannot_fit_in_a_cpus_memory_is_refused(tmp_path, monkeypatch, corpus, memory, what):
+    monkeypatch.setattr(resources, "host_memory", lambda: memory)
+    with pytest.raises(UsageError, match=rf"Out of memory: .* for {what}.*\n.*train\.microbatches \(now 1\)"):
+        train(corpus, tmp_path)
+
+
+def test_an_allocation_that_fails_names_the_settings_that_lower_memory(monkeypatch, corpus, workdir):
+    # No address space holds 2^60 bytes, so this takes no real memory.
+    monkeypatch.setattr(Trainer, "step", lambda *arguments: jax.numpy.zeros((2**29, 2**29)).block_until_ready())
+    with pytest.raises(UsageError, match=r"(?s)Out of memory.*model\.remat.*mesh\.fsdp.*train\.batch_size \(now 16\)"):
+        train(corpus, workdir, {"train.steps": 7})
+
+
+def test_a_resume_takes_another_cadence_and_a_moved_corpus_but_not_an_edited_one(tmp_path, corpus, workdir):
+    moved = shutil.copy(corpus, tmp_path / "moved.jsonl")
+    train(moved, workdir, {"train.steps": 7, "checkpoint.every": 5, "log.every": 7})
+    assert saved_steps(as_path(workdir)) == [3, 6, 7]
+    moved.write_bytes(moved.read_bytes().replace(b"cat", b"cow"))
+    with pytest.raises(UsageError, match=r"other data:\n.*moved\.jsonl"):
+        train(moved, workdir, {"train.steps": 8})
+
+
+@pytest.mark.slow
+def test_two_hosts_agree_on_damage_that_one_sees_and_on_a_lock_that_is_held(corpus, workdir):
+    flags = ["train", "--config", workdir / "config.json", "--workdir", workdir, "--config.mesh.fsdp=4"]
+    with locked(as_path(workdir / ".dlmjax-lock")):
+        assert all("being trained by" in err for err in finish([*COMMAND, *flags], 2)[1])
+    prelude = """
+from dlmjax.workdir import checkpoints
+read = checkpoints._read
+checkpoints._read = lambda folder, *rest: 1 / 0 if HOST and folder.name == "6" else read(folder, *rest)
+"""
+    _, errs = finish([*dlmjax_after(prelude), *flags])
+    assert "another host cannot read its share" in errs[0]
+    assert (os.listdir(workdir / "damaged"), saved_steps(as_path(workdir))) == (["6"], [3, 6])
+    assert "head" in (workdir / "checkpoints/6/seal.json").read_text()
+    dlmjax.load(workdir)  # One host finds the sums that two took.
