@@ -15,6 +15,9 @@ os.environ["XLA_FLAGS"] = "--xla_backend_optimization_level=0 --xla_llvm_disable
 if importlib.metadata.version("jaxlib").startswith("0.10."):  # Later versions have dropped this flag.
     os.environ["XLA_FLAGS"] += " --xla_cpu_use_fusion_emitters=false"
 
+# Looking for doctests would import these, and they subclass lm-eval's model.
+collect_ignore = ["dlmjax/harness.py", "dlmjax/evaluation/tasks/harness_model.py"]
+
 
 def pytest_runtest_setup(item: pytest.Item) -> None:
     if item.get_closest_marker("tpu") and importlib.util.find_spec("libtpu") is None:

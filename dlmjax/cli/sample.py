@@ -17,6 +17,7 @@ from dlmjax.cli.common import (
     positive,
     print_json,
 )
+from dlmjax.cli.decoding import add_decoding_arguments, given_decoding
 from dlmjax.errors import UsageError
 
 if TYPE_CHECKING:
@@ -39,39 +40,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     inputs.add_argument("--samples", type=positive, default=1, metavar="N", help="for each prompt")
 
-    # A flag that is left out stays out of `args`, so that the library's default applies.
-    flag = parser.add_argument_group("decoding (see docs/decoding.md)", argument_default=argparse.SUPPRESS).add_argument
-    flag(
-        "--planner",
-        help="confidence (default), ancestral, random, left_to_right, margin, entropy, threshold, p2 or remdm",
-    )
-    flag("--max-new-tokens", type=int, metavar="N", help="default: 128, or what fits in the context")
-    flag("--steps", type=int, metavar="N", help="over all blocks (default: one a token)")
-    flag("--block-size", type=int, metavar="N")
-    flag("--temperature", type=float, metavar="T", help="default: 0, which is greedy")
-    flag("--top-k", type=int, metavar="K")
-    flag("--top-p", type=float, metavar="P")
-    flag("--guidance", type=float, metavar="G", help="classifier-free guidance")
-    flag("--seed", type=int)
-    flag("--cache", help="auto (default), exact, none, or the approximate prefix or dual")
-    flag("--attention", help="override the model's pattern: bidirectional, pcd, block_causal, pcd_blocks or causal")
-    flag("--join-blocks", action=argparse.BooleanOptionalAction, help="a finished block joins PCD's causal prefix")
-    flag("--suppress-eos", action="store_true", help="never draw EOS")
-    flag("--stop-at-eos", action=argparse.BooleanOptionalAction, help="default: yes")
-    flag("--stop", action="append", metavar="TEXT", help="end a sample before this text")
-    flag("--threshold", type=float, metavar="P", help="for the threshold planner (default: 0.95)")
-    flag("--stochasticity", type=float, metavar="S", help="for the p2 planner (default: 1)")
-    flag("--remask-cap", type=float, metavar="P", help="for the remdm planner (default: 0.008)")
-    flag("--schedule", help="for ancestral and remdm: linear (default), cosine or polynomial")
-    flag("--quota", help="tokens a step: even (default) or dream")
-    flag(
-        "--tempered-confidence",
-        action=argparse.BooleanOptionalAction,
-        help="judge candidates after temperature and truncation",
-    )
-    flag("--batch-size", type=int, metavar="N", help="prompts decoded at once (default: 16)")
+    flag = add_decoding_arguments(parser)
     flag("--trace", action="store_true", help="add each token's step, confidence, entropy and remasks to --json")
-    flag = add_continuous_arguments(parser)  # type: ignore[assignment]
+    flag = add_continuous_arguments(parser)
     flag(
         "--control", action="append", metavar="LABEL", help="guide toward ATTRIBUTE=VALUE, or a span's LABEL@START:STOP"
     )
@@ -94,9 +65,8 @@ def run(args: argparse.Namespace) -> None:
     stored, model = load_model(args)
 
     from dlmjax.display.watch import Watcher
-    from dlmjax.sampling import Decoding, LatentDecoding
 
-    decoding = {name: getattr(args, name) for name in vars(Decoding()) | vars(LatentDecoding()) if name in args}
+    decoding = given_decoding(args)
     console = Terminal().console
     console.quiet = False  # Steps are reported to whichever host has the mesh's first device.
     watcher = Watcher(model.tokenizer, prompts, suffixes, console) if args.watch else None

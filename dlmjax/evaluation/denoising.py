@@ -1,6 +1,5 @@
 """What stands in for the continuation bound, which a continuous model does not have: denoising, and BLEU."""
 
-import collections
 import dataclasses
 import functools
 from typing import Any
@@ -13,6 +12,7 @@ from jaxtyping import Array, PRNGKeyArray
 from dlmjax.continuous_model import ContinuousModel
 from dlmjax.data.rows import Rows
 from dlmjax.data.splits import PrefixSampler
+from dlmjax.evaluation.generation import pair_references
 from dlmjax.models.denoiser import EmbeddingDenoiser
 from dlmjax.objectives.continuous_diffusion import gaussian_view, noisy_latents
 from dlmjax.parallel.transfer import map_batches
@@ -99,11 +99,7 @@ def generation_bleu(
 
     `shuffled_bleu2` scores each output against another prompt's responses, which is what fluency alone earns.
     """
-    references = collections.defaultdict(list)
-    for row in map(rows.__getitem__, range(len(rows))):
-        if row.is_prompt.any():
-            response = row.tokens[~row.is_prompt & (row.tokens != model.tokenizer.eos_id)]
-            references[tuple(row.tokens[row.is_prompt].tolist())].append(model.tokenizer.decode(response))
+    references = pair_references(rows, model.tokenizer)
     if not references:
         return None
     known = list(references)

@@ -80,7 +80,9 @@ def mauve(outputs: Sequence[str], references: References, judge: str) -> float:
     library = require("mauve", "MAUVE")
     human = [text for wanted in references for text in ([wanted] if isinstance(wanted, str) else wanted)]
     p, q = _last_states(human, judge), _last_states(outputs, judge)
-    return float(library.compute_mauve(p_features=p, q_features=q).mauve) if p and q else math.nan
+    if min(len(p), len(q)) < 2:
+        return math.nan
+    return float(library.compute_mauve(p_features=p, q_features=q).mauve)
 
 
 @functools.lru_cache(maxsize=4)

@@ -153,6 +153,14 @@ def _random_ranks(among: np.ndarray, segments: np.ndarray, rng: np.random.Genera
 def _token_nll(
     model: Transformer | Oracle, rows: Questions, mask_id: int | None, pattern: Pattern
 ) -> Float[Array, "B L"]:
+    hidden = predicting_states(model, rows, mask_id, pattern)
+    return -model.log_probs(hidden, jnp.asarray(rows.tokens), jnp.asarray(rows.scored))
+
+
+def predicting_states(
+    model: Transformer | Oracle, rows: Questions, mask_id: int | None, pattern: Pattern
+) -> Float[Array, "B L D"]:
+    """Hides the scored tokens, and returns at each position the state that predicts its token."""
     tokens, segments, is_prefix, scored = map(jnp.asarray, rows)
     positions = document_positions(segments)
     inputs = tokens if pattern.attention == "causal" else jnp.where(scored, mask_id or 0, tokens)
@@ -167,9 +175,7 @@ def _token_nll(
         ]
     else:
         hidden = model(inputs, positions, layout)
-    if pattern.reads_previous_output:
-        hidden = previous_outputs(hidden, positions)
-    return -model.log_probs(hidden, tokens, scored)
+    return previous_outputs(hidden, positions) if pattern.reads_previous_output else hidden
 
 
 class _Tally:

@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from dlmjax.errors import UsageError
+from dlmjax.evaluation.completion import sees_suffix
 from dlmjax.evaluation.judges import load_judge
 from dlmjax.evaluation.text import mean, token_entropy
 from dlmjax.language_model import LanguageModel
-from dlmjax.sampling.program import ModelTraits, make_program
 
 _ALPHA_CARBON = 1
 
@@ -54,14 +54,13 @@ def sample_by_length(
     if wrong := [length for length in lengths if not 1 <= length <= context]:
         raise UsageError(f"A length must be from 1 to the model's context of {context}; got {wrong[0]}.")
     decoding = {"temperature": 1.0} | decoding | {"suppress_eos": True}
-    traits = ModelTraits(model.pattern, model.config.vocab_size, tokenizer.mask_id, tokenizer.eos_id, context)
     sequences = []
     for length in lengths:
-        options = model.options(decoding | {"max_new_tokens": length})
+        options = decoding | {"max_new_tokens": length}
         ends = (context - length if eos_fill else min(1, context - length)) * [tokenizer.eos_id]
-        suffixes = [ends] * count if make_program(traits, options).sees_later_blocks else None
-        seed = int(np.random.SeedSequence([options.seed, length]).generate_state(1)[0])
-        drawn = model.generate([[]] * count, suffixes=suffixes, **decoding | {"max_new_tokens": length, "seed": seed})
+        suffixes = [ends] * count if sees_suffix(model, options) else None
+        seed = int(np.random.SeedSequence([model.options(options).seed, length]).generate_state(1)[0])
+        drawn = model.generate([[]] * count, suffixes=suffixes, **options | {"seed": seed})
         if any(len(sequence) != length for sequence in drawn):
             raise UsageError("This model's tokens are not one residue each. Train it with data.tokenizer=protein.")
         sequences += drawn

@@ -1,0 +1,46 @@
+"""The decoding flags, which `sample` and `eval` share."""
+
+import argparse
+from collections.abc import Callable
+from typing import Any
+
+
+def add_decoding_arguments(parser: argparse.ArgumentParser) -> Callable[..., object]:
+    """A flag that is left out stays out of `args`, so that the library's default applies."""
+    flag = parser.add_argument_group("decoding (see docs/decoding.md)", argument_default=argparse.SUPPRESS).add_argument
+    flag(
+        "--planner",
+        help="confidence (default), ancestral, random, left_to_right, margin, entropy, threshold, p2 or remdm",
+    )
+    flag("--max-new-tokens", type=int, metavar="N", help="default: 128, or what fits in the context")
+    flag("--steps", type=int, metavar="N", help="over all blocks (default: one a token)")
+    flag("--block-size", type=int, metavar="N")
+    flag("--temperature", type=float, metavar="T", help="default: 0, which is greedy")
+    flag("--top-k", type=int, metavar="K")
+    flag("--top-p", type=float, metavar="P")
+    flag("--guidance", type=float, metavar="G", help="classifier-free guidance")
+    flag("--seed", type=int)
+    flag("--cache", help="auto (default), exact, none, or the approximate prefix or dual")
+    flag("--attention", help="override the model's pattern: bidirectional, pcd, block_causal, pcd_blocks or causal")
+    flag("--join-blocks", action=argparse.BooleanOptionalAction, help="a finished block joins PCD's causal prefix")
+    flag("--suppress-eos", action="store_true", help="never draw EOS")
+    flag("--stop-at-eos", action=argparse.BooleanOptionalAction, help="default: yes")
+    flag("--stop", action="append", metavar="TEXT", help="end a sample before this text")
+    flag("--threshold", type=float, metavar="P", help="for the threshold planner (default: 0.95)")
+    flag("--stochasticity", type=float, metavar="S", help="for the p2 planner (default: 1)")
+    flag("--remask-cap", type=float, metavar="P", help="for the remdm planner (default: 0.008)")
+    flag("--schedule", help="for ancestral and remdm: linear (default), cosine or polynomial")
+    flag("--quota", help="tokens a step: even (default) or dream")
+    flag(
+        "--tempered-confidence",
+        action=argparse.BooleanOptionalAction,
+        help="judge candidates after temperature and truncation",
+    )
+    flag("--batch-size", type=int, metavar="N", help="prompts decoded at once (default: 16)")
+    return flag
+
+
+def given_decoding(args: argparse.Namespace) -> dict[str, Any]:
+    from dlmjax.sampling import Decoding, LatentDecoding
+
+    return {name: getattr(args, name) for name in vars(Decoding()) | vars(LatentDecoding()) if name in args}

@@ -1,0 +1,37 @@
+"""The answers to an open-ended benchmark that `dlmjax eval` writes."""
+
+import argparse
+from typing import Any
+
+from dlmjax.cli.common import given
+from dlmjax.errors import UsageError
+
+NEEDS = dict.fromkeys(("questions", "out", "name", "judge"), ("answers",))
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    flag = parser.add_argument_group("open-ended benchmarks (`dlmjax win-rate` reads the judgments)").add_argument
+    flag("--answers", choices=["arena_hard", "mt_bench", "wildbench", "creative_writing"], help="write its answers")
+    flag("--questions", metavar="FILE", help="the benchmark's own")
+    flag("--out", metavar="FILE", help="for the answers")
+    flag("--name", help="the model's, in that file (default: the file's stem)")
+    flag("--judge", metavar="NAME", help="the model that will judge; only creative_writing's file records it")
+
+
+def check(args: argparse.Namespace) -> None:
+    if args.answers and not (args.questions and args.out):
+        raise UsageError("--answers needs --questions FILE and --out FILE.")
+    if args.answers and args.sweep:
+        raise UsageError("--answers writes one file, so it cannot be swept. Run it once for each setting.")
+
+
+def run(
+    model: Any, args: argparse.Namespace, decoding: dict[str, Any], progress: Any
+) -> tuple[dict[str, Any], list[str]]:
+    """Returns the figures, and lines that say them."""
+    from dlmjax.evaluation.answers import write_answers
+    from dlmjax.paths import as_path
+
+    name, options = args.name or as_path(args.out).stem, given(args, ("limit", "judge")) | decoding
+    answers = write_answers(model, args.answers, args.questions, args.out, name, progress=progress, **options)
+    return {"answers": len(answers)}, [f"wrote {len(answers):,} answers of {name} to {args.out}"]

@@ -1,0 +1,94 @@
+"""The measures of `dlmjax eval` that decode: tasks, text and proteins."""
+
+import argparse
+from collections.abc import Callable
+from typing import Any
+
+from dlmjax.cli.common import given, positive
+
+Measure = Callable[[Any, dict[str, Any]], dict[str, float]]
+"""Takes a model and decoding arguments."""
+
+NEEDS = {
+    **dict.fromkeys(("data_dir", "allow_code", "fewshot", "chat"), ("tasks",)),
+    **dict.fromkeys(("perplexity_judge", "bertscore_judge", "mauve_judge"), ("measures",)),
+    "fold_judge": ("lengths",),
+    "samples": ("tasks", "lengths"),
+}
+"""Each flag, and those of which it needs one."""
+
+_PROTEINS = 100
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    flag = parser.add_argument_group("tasks").add_argument
+    flag("--tasks", type=_names, metavar="A,B", help="lm-evaluation-harness's, and humaneval_infilling")
+    flag("--data-dir", metavar="DIR", help="read gsm8k/, piqa/, mbpp/ and humaneval/ here (default: the hub)")
+    flag("--allow-code", action="store_true", default=None, help="run generated code on this machine")
+    flag("--fewshot", type=int, metavar="N", help="examples in a prompt (default: the task's own number)")
+    flag("--chat", action="store_true", default=None, help="put prompts in the chat template")
+    flag("--samples", type=positive, metavar="N", help=f"for each code problem (1), or protein length ({_PROTEINS})")
+    flag = parser.add_argument_group("measures of the text generated from the data's prompts").add_argument
+    flag(
+        "--measures",
+        type=_names,
+        metavar="A,B",
+        help="bleu, corpus_bleu, rouge, distinct, repetition, self_bleu, perplexity, bertscore or mauve",
+    )
+    for name, default in (("perplexity", "gpt2-large"), ("bertscore", "roberta-large"), ("mauve", "gpt2-large")):
+        flag(f"--{name}-judge", metavar="JUDGE", help=f"a hub id or a folder (default: {default})")
+    flag = parser.add_argument_group("proteins").add_argument
+    flag("--lengths", type=_lengths, metavar="N,N", help="sample sequences of these lengths, and measure them")
+    flag("--fold-judge", metavar="JUDGE", help="also fold them, with facebook/esmfold_v1 or the like")
+
+
+def make_measure(args: argparse.Namespace, stored: Any, rows: Any, progress: Callable[[int, int], None]) -> Measure:
+    parts = [
+        *([_tasks(args, progress)] if args.tasks else []),
+        *([_text(args, stored, rows, progress)] if args.measures else []),
+        *([_proteins(args, stored)] if args.lengths else []),
+    ]
+    return lambda model, decoding: {key: value for part in parts for key, value in part(model, decoding).items()}
+
+
+def _tasks(args: argparse.Namespace, progress: Callable[[int, int], None]) -> Measure:
+    from dlmjax.evaluation.tasks import run_tasks
+
+    options = given(args, ("data_dir", "allow_code", "fewshot", "chat", "samples", "draws", "limit"))
+    return lambda model, decoding: run_tasks(model, args.tasks, progress=progress, **options, **decoding)
+
+
+def _text(args: argparse.Namespace, stored: Any, rows: Any, progress: Callable[[int, int], None]) -> Measure:
+    from dlmjax.evaluation.generation import Judges, cases_of, continue_cases, text_measures
+
+    judges = {name: judge for name in vars(Judges()) if (judge := getattr(args, f"{name}_judge"))}
+    score = text_measures(args.measures, Judges(**judges))
+    cases = cases_of(rows, stored.tokenizer, args.prefix_ratio, args.limit, getattr(args, "seed", 0))
+    references = [case.references for case in cases]
+    return lambda model, decoding: score(continue_cases(model, cases, progress, **decoding), references)
+
+
+def _proteins(args: argparse.Namespace, stored: Any) -> Measure:
+    from dlmjax.evaluation import proteins
+
+    data = stored.run_config["data"] if stored.run_config else {"pack": True}
+    eos_fill = not data["pack"] and data["eos_fill"]
+    if args.fold_judge:
+        proteins.foldability([], args.fold_judge)  # A judge that cannot be loaded fails before any sampling.
+
+    def measure(model: Any, decoding: dict[str, Any]) -> dict[str, float]:
+        drawn = proteins.sample_by_length(model, args.lengths, args.samples or _PROTEINS, eos_fill=eos_fill, **decoding)
+        folding = proteins.foldability(drawn, args.fold_judge)._asdict() if args.fold_judge else {}
+        return folding | {"residue_entropy": proteins.residue_entropy(drawn), "diversity": proteins.diversity(drawn)}
+
+    return measure
+
+
+def _names(text: str) -> list[str]:
+    if not (names := text.replace(",", " ").split()):
+        raise argparse.ArgumentTypeError("must name at least one, with commas between")
+    return names
+
+
+def _lengths(text: str) -> list[int]:
+    return [positive(word) for word in _names(text)]

@@ -1,0 +1,27 @@
+"""Turn a judge's pairwise verdicts into a win rate with a bootstrap interval."""
+
+import argparse
+
+from dlmjax.cli.common import add_json_argument, print_json
+from dlmjax.errors import UsageError
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("judgments", metavar="FILE", help="as Arena-Hard, MT-Bench or WildBench writes it")
+    parser.add_argument("--name", required=True, help="the model to score")
+    parser.add_argument("--baseline", metavar="NAME", help="its opponent, if the file has several")
+    parser.add_argument("--seed", type=int, default=0, help="for the bootstrap")
+    add_json_argument(parser)
+
+
+def run(args: argparse.Namespace) -> None:
+    if args.seed < 0:
+        raise UsageError(f"--seed cannot be negative; got {args.seed}.")
+    from dlmjax.evaluation.win_rate import judged_win_rate
+
+    found = judged_win_rate(args.judgments, args.name, args.baseline, args.seed)
+    if args.json:
+        print_json(found._asdict())
+        return
+    print(f"win rate: {found.win_rate:.1%} (95% interval {found.low:.1%} to {found.high:.1%})")
+    print(f"questions: {found.questions:,}; records with no verdict: {found.unjudged:,}")

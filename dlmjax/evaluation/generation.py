@@ -1,0 +1,104 @@
+"""Continues the prompts that a set of rows holds, and measures the outputs against the rows' own text."""
+
+import collections
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from dlmjax.data.rows import Rows
+from dlmjax.data.tokenizer import Tokenizer
+from dlmjax.errors import UsageError, suggestion
+from dlmjax.evaluation import judges, text
+from dlmjax.evaluation.completion import Progress, complete, no_progress, start_ids
+from dlmjax.language_model import LanguageModel
+
+_Measure = Callable[[Sequence[str], text.References], dict[str, float]]
+
+
+class Case(NamedTuple):
+    prompt: list[int]
+    references: list[str]
+
+
+@dataclasses.dataclass(frozen=True)
+class Judges:
+    """Hub ids or folders. The defaults are those of the papers and of each library."""
+
+    perplexity: str = "openai-community/gpt2-large"
+    bertscore: str = "FacebookAI/roberta-large"
+    mauve: str = "openai-community/gpt2-large"
+
+
+def text_measures(names: Sequence[str], judge: Judges) -> _Measure:
+    """Returns a function of outputs and references. Libraries and judges are loaded now, to fail before decoding."""
+    known: dict[str, _Measure] = {
+        "bleu": lambda *texts: {"bleu2": text.bleu(*texts)},
+        "corpus_bleu": lambda *texts: {"corpus_bleu": text.corpus_bleu(*texts)},
+        "rouge": lambda *texts: {"rouge2": text.rouge(*texts)},
+        "distinct": lambda outputs, _: {"distinct2": text.distinct(outputs)},
+        "repetition": lambda outputs, _: {"repetition": text.lexical_repetition(outputs)},
+        "self_bleu": lambda outputs, _: {"self_bleu4": text.self_bleu(outputs)},
+        "perplexity": lambda outputs, _: dict(
+            zip(
+                ("generative_perplexity", "entropy"),
+                judges.generative_perplexity(outputs, judge.perplexity),
+                strict=True,
+            )
+        ),
+        "bertscore": lambda outputs, wanted: {"bertscore": judges.bert_score(outputs, wanted, judge.bertscore)},
+        "mauve": lambda outputs, wanted: {"mauve": judges.mauve(outputs, wanted, judge.mauve)},
+    }
+    for name in names:
+        if name not in known:
+            raise UsageError(f"Unknown measure {name!r}. {suggestion(name, known)}")
+
+    def measure(outputs: Sequence[str], references: text.References) -> dict[str, float]:
+        figures = {key: value for name in names for key, value in known[name](outputs, references).items()}
+        return figures | {"words": text.mean(len(output.split()) for output in outputs)}
+
+    measure(["A trial."], ["A trial."])
+    return measure
+
+
+def pair_references(rows: Rows, tokenizer: Tokenizer) -> dict[tuple[int, ...], list[str]]:
+    """Returns each distinct prompt with all of its responses."""
+    references, special = collections.defaultdict(list), list(tokenizer.special_ids.values())
+    for row in map(rows.__getitem__, range(len(rows))):
+        if row.is_prompt.any():
+            response = row.tokens[~row.is_prompt & ~np.isin(row.tokens, special)]
+            references[tuple(row.tokens[row.is_prompt].tolist())].append(tokenizer.decode(response))
+    return references
+
+
+def cases_of(rows: Rows, tokenizer: Tokenizer, prefix_ratio: float | None, limit: int | None, seed: int) -> list[Case]:
+    """Takes the data's prompts, or else gives a share, by default half, of the longest document in each row."""
+    rng = np.random.default_rng(seed)
+    if prefix_ratio is None and (pairs := list(pair_references(rows, tokenizer).items())):
+        return [Case(list(pairs[index][0]), pairs[index][1]) for index in rng.permutation(len(pairs))[:limit]]
+    ratio, cases = 0.5 if prefix_ratio is None else prefix_ratio, []
+    if not 0 <= ratio < 1:
+        raise UsageError(f"The prefix ratio must be at least 0 and below 1; got {ratio}.")
+    for row in map(rows.__getitem__, rng.permutation(len(rows))[:limit].tolist()):
+        pieces = np.split(row.tokens, np.flatnonzero(row.tokens == tokenizer.eos_id))
+        document = max((piece[piece != tokenizer.eos_id] for piece in pieces), key=len).tolist()
+        prompt = document[: int(ratio * len(document))]
+        cases.append(Case(prompt, [tokenizer.decode_after(prompt, document[len(prompt) :])]))
+    return cases
+
+
+def continue_cases(
+    model: LanguageModel, cases: Sequence[Case], progress: Progress = no_progress, **decoding: Any
+) -> list[str]:
+    """By default there is room for the longest reference, and decoding is greedy unless there are no prompts."""
+    context, start = model.config.context_length, start_ids(model)
+    prompts = [case.prompt if case.prompt[: len(start)] == start else start + case.prompt for case in cases]
+    longest = max(map(len, model.tokenizer.encode_batch([wanted for case in cases for wanted in case.references])))
+    defaults = {
+        "max_new_tokens": min(longest + 1, max(context - max(1, *map(len, prompts)), context // 4)),
+        "temperature": 0.0 if any(case.prompt for case in cases) else 1.0,
+        # A chat template ends a turn with a special token of its own.
+        "eos_ids": sorted(set(model.tokenizer.special_ids.values()) - {model.tokenizer.mask_id, model.config.slack_id}),
+    }
+    return complete(model, prompts, defaults, decoding, progress=progress)

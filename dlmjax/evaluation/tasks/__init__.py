@@ -1,0 +1,5 @@
+"""Benchmarks with right answers: lm-evaluation-harness's tasks, and code that is run against its tests."""
+
+from dlmjax.evaluation.tasks.run import run_tasks
+
+__all__ = ["run_tasks"]

@@ -1,0 +1,121 @@
+"""Answers lm-evaluation-harness's three kinds of request."""
+
+import collections
+import json
+from collections.abc import Sequence
+from typing import Any
+
+from lm_eval.api.model import TemplateLM
+from lm_eval.models.utils import normalize_gen_kwargs
+from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
+
+from dlmjax.data.chat import ChatFormat, Message
+from dlmjax.evaluation.completion import Progress, complete, no_progress, start_ids
+from dlmjax.evaluation.conditional import Likelihood, Pair, log_likelihoods, row_limit
+from dlmjax.language_model import LanguageModel
+
+
+class HarnessModel(TemplateLM):
+    """A loaded model, as the harness sees it.
+
+    Args:
+      model: of any kind. A continuous one can only generate.
+      draws: masks for each answer whose likelihood is asked.
+      progress: called with the requests that are done, and their total.
+      **decoding: the arguments of `generate`, which win over a task's. `seed` and `batch_size` also serve likelihoods.
+    """
+
+    def __init__(
+        self, model: LanguageModel, *, draws: int = 32, progress: Progress = no_progress, **decoding: Any
+    ) -> None:
+        super().__init__()
+        options = model.options(decoding)
+        self._model, self._decoding, self._progress = model, decoding, progress
+        self._scoring = {"draws": draws, "seed": options.seed, "batch_size": options.batch_size}
+        self._start = start_ids(model)
+        # A masked model of our own never saw a token before a document's first.
+        self._needs_context = model.published or model.pattern.reads_previous_output
+        self._turn_ends: tuple[int, ...] = ()
+
+    @property
+    def eot_token_id(self) -> int:
+        return self._model.tokenizer.eos_id
+
+    @property
+    def prefix_token_id(self) -> int:
+        tokenizer = self._model.tokenizer
+        bos = tokenizer.special_ids.get(tokenizer.named_tokens.get("bos_token", ""))
+        return bos if self._model.published and bos is not None else tokenizer.eos_id
+
+    @property
+    def tokenizer_name(self) -> str:
+        return self._model.tokenizer.fingerprint
+
+    def tok_encode(self, string: str, add_special_tokens: bool | None = None, **unused: Any) -> list[int]:
+        """As in the harness's own models, a special token's spelling is that token: chats arrive as text."""
+        ids = self._model.tokenizer.encode_markup(string)
+        return ids if add_special_tokens is False or ids[: len(self._start)] == self._start else self._start + ids
+
+    def chat_template(self, chat_template: bool | str = False) -> str | None:
+        return self._model.tokenizer.chat_template if chat_template else None
+
+    def apply_chat_template(self, chat_history: Sequence[Message], add_generation_prompt: bool = True) -> str:
+        """Without a generation prompt, the last message is the start of the answer."""
+        form = ChatFormat(self._model.tokenizer)
+        self._turn_ends = self._turn_ends or form.end_of_turn()
+        if add_generation_prompt:
+            return self._model.tokenizer.decode(form.prompt(chat_history))
+        return self._model.tokenizer.decode(form.prompt(chat_history[:-1])) + chat_history[-1]["content"]
+
+    def loglikelihood(self, requests: Sequence[Any], disable_tqdm: bool = True) -> list[tuple[float, bool]]:
+        return super().loglikelihood(requests, disable_tqdm=disable_tqdm)
+
+    def loglikelihood_rolling(self, requests: Sequence[Any], disable_tqdm: bool = False) -> list[float]:
+        """Adds up the harness's own windows, so each token of a text is scored once."""
+        owners, windows = [], []
+        for index, request in enumerate(requests):
+            ids = self.tok_encode(request.args[0], add_special_tokens=False)
+            rolling = get_rolling_token_windows(ids, self.prefix_token_id, row_limit(self._model) - 1, 1)
+            for number, (context, answer) in enumerate(map(make_disjoint_window, rolling)):
+                owners.append(index)
+                windows.append((context if number or self._needs_context else [], answer))
+        totals = [0.0] * len(requests)
+        for index, likelihood in zip(owners, self._score(windows), strict=True):
+            totals[index] += likelihood.log_probability
+        return self._remembered("loglikelihood_rolling", [request.args for request in requests], totals)
+
+    def generate_until(self, requests: Sequence[Any], disable_tqdm: bool = False) -> list[str]:
+        """Requests with the same settings are decoded together."""
+        groups = collections.defaultdict(list)
+        texts: dict[int, str] = {}
+        for index, request in enumerate(requests):
+            groups[json.dumps(self._task_decoding(request.args[1]))].append(index)
+        for settings, indices in groups.items():
+            prompts = [self.tok_encode(requests[index].args[0]) for index in indices]
+            outputs = complete(self._model, prompts, json.loads(settings), self._decoding, progress=self._progress)
+            self._remembered("generate_until", [requests[index].args for index in indices], outputs)
+            texts.update(zip(indices, outputs, strict=True))
+        return [texts[index] for index in range(len(requests))]
+
+    def _loglikelihood_tokens(self, requests: Sequence[Any], **unused: Any) -> list[tuple[float, bool]]:
+        pairs = [(context if texts[0] or self._needs_context else [], answer) for texts, context, answer in requests]
+        # A context of only whitespace has been moved into its answer.
+        pairs = [(context or [self.prefix_token_id] * self._needs_context, answer) for context, answer in pairs]
+        results = [(found.log_probability, found.is_greedy) for found in self._score(pairs)]
+        return self._remembered("loglikelihood", [request[0] for request in requests], results)
+
+    def _score(self, pairs: Sequence[Pair]) -> list[Likelihood]:
+        return log_likelihoods(self._model, pairs, progress=self._progress, **self._scoring)
+
+    def _task_decoding(self, asked: dict[str, Any]) -> dict[str, Any]:
+        task = normalize_gen_kwargs(asked)
+        decoding = {"max_new_tokens": task["max_gen_toks"], "stop": [stop for stop in task["until"] if stop]}
+        if task["do_sample"]:
+            decoding["temperature"] = task.get("temperature", 1.0)
+            decoding |= {name: task[name] for name in ("top_p", "top_k") if (task.get(name) or 0) > 0}
+        return decoding | {"eos_ids": self._turn_ends}
+
+    def _remembered(self, kind: str, arguments: Sequence[Any], results: list[Any]) -> list[Any]:
+        for key, result in zip(arguments, results, strict=True):
+            self.cache_hook.add_partial(kind, key, result)
+        return results

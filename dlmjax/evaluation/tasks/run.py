@@ -1,0 +1,83 @@
+"""Runs a list of tasks. All are loaded and checked before any is run."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from dlmjax.errors import UsageError
+from dlmjax.evaluation.completion import Progress, no_progress
+from dlmjax.evaluation.extras import require
+from dlmjax.evaluation.tasks.code import CODE_TASKS, load_problems, pass_rates
+from dlmjax.evaluation.tasks.harness_tasks import flat_figures, load_tasks, runs_code
+from dlmjax.language_model import LanguageModel
+from dlmjax.paths import PathLike
+
+
+def run_tasks(
+    model: LanguageModel,
+    tasks: str | Sequence[str],
+    *,
+    data_dir: PathLike | None = None,
+    limit: int | None = None,
+    allow_code: bool = False,
+    samples: int = 1,
+    draws: int = 32,
+    fewshot: int | None = None,
+    chat: bool = False,
+    progress: Progress = no_progress,
+    **decoding: Any,
+) -> dict[str, float]:
+    """Returns figures such as `piqa/acc`, `gsm8k/exact_match,strict-match` and `humaneval/pass@10`.
+
+    Args:
+      model: of any kind.
+      tasks: the harness's names, and `CODE_TASKS`.
+      data_dir: holds gsm8k/, piqa/, mbpp/ and humaneval/. Other sets, and all without it, come from the hub.
+      limit: take only each task's first items.
+      allow_code: run generated code on this machine.
+      samples: for each problem of `CODE_TASKS`. 10 gives pass@10, by default at temperature 0.8 and top-p 0.95.
+      draws: masks for each answer whose likelihood is asked.
+      fewshot: examples in a harness task's prompt. By default its own number.
+      chat: put a harness task's prompts in the chat template.
+      progress: called with a task's requests that are done, and their total.
+      **decoding: the arguments of `generate`, which win over a task's.
+    """
+    names = list(dict.fromkeys(filter(None, map(str.strip, tasks.split(",") if isinstance(tasks, str) else tasks))))
+    if not names:
+        raise UsageError("Name at least one task, such as piqa.")
+    if min(samples, draws, 1 if limit is None else limit) < 1 or (fewshot or 0) < 0:
+        raise UsageError("samples, draws and limit must be at least 1, and fewshot at least 0.")
+    model.options(decoding)
+    ours, theirs = [name for name in names if name in CODE_TASKS], [name for name in names if name not in CODE_TASKS]
+    _check_consent(ours, allow_code)
+    if ours and chat:
+        raise UsageError(f"{ours[0]} continues plain code. For a chat, use humaneval_instruct or mbpp_instruct.")
+    problems = {name: load_problems(name, data_dir)[:limit] for name in ours}
+
+    figures: dict[str, float] = {}
+    if theirs:
+        loaded = load_tasks(theirs, data_dir, fewshot)
+        _check_consent([name for name, task in loaded["tasks"].items() if runs_code(task)], allow_code)
+        from dlmjax.evaluation.tasks.harness_model import HarnessModel
+
+        results = require("lm_eval", "A harness task").evaluate(
+            lm=HarnessModel(model, draws=draws, progress=progress, **decoding),
+            task_dict=loaded,
+            limit=limit,
+            log_samples=False,
+            apply_chat_template=chat,
+            fewshot_as_multiturn=chat,
+            confirm_run_unsafe_code=allow_code,
+        )
+        figures |= flat_figures(results["results"])
+    for name, cases in problems.items():
+        rates = pass_rates(model, cases, samples, decoding, progress)
+        figures |= {f"{name}/{key}": value for key, value in rates.items()}
+    return figures
+
+
+def _check_consent(code_tasks: Sequence[str], allow_code: bool) -> None:
+    if code_tasks and not allow_code:
+        raise UsageError(
+            f"{code_tasks[0]} runs the model's code on this machine, with limits on time and memory but no sandbox. "
+            "To accept that, add --allow-code (allow_code=True)."
+        )

@@ -1,0 +1,72 @@
+"""A benchmark's records, from its publisher's files in a folder or else from the hub."""
+
+from collections.abc import Callable
+from typing import Any
+
+from upath import UPath
+
+from dlmjax.data.readers import open_text, reading
+from dlmjax.errors import UsageError
+from dlmjax.evaluation.records import Records, existing, read_records
+from dlmjax.paths import PathLike, as_path
+
+Splits = dict[str, Records]
+
+HUMANEVAL = ("openai/openai_humaneval", None)
+INFILLING = ("loubnabnl/humaneval_infilling", "HumanEval-SingleLineInfilling")
+MBPP = ("google-research-datasets/mbpp", "full")
+
+_CODE_FIELDS = {"prompt": str, "entry_point": str, "canonical_solution": str, "test": str}
+_MBPP_IDS = {"prompt": range(1, 11), "test": range(11, 511), "validation": range(511, 601), "train": range(601, 975)}
+
+
+def local_splits(data_dir: PathLike | None, path: str, name: str | None) -> Splits | None:
+    """Returns the set that the hub has under `path` and `name`, or None if it is not one that we read from files."""
+    if data_dir is None or (path, name) not in _READERS:
+        return None
+    folder = as_path(data_dir)
+    return _READERS[path, name](folder / "benchmarks" if (folder / "benchmarks").is_dir() else folder)
+
+
+def from_hub(load_dataset: Callable[..., Any], path: str, name: str | None, **options: Any) -> Any:
+    try:
+        return load_dataset(path=path, name=name, **options)
+    except Exception as error:  # Each layer of the client has its own errors.
+        cause = str(error).strip().partition("\n")[0]
+        mend = "Give its files with --data-dir." if (path, name) in _READERS else "A gated set needs `hf auth login`."
+        raise UsageError(f"The hub did not give the data set {path} ({cause}). {mend}") from None
+
+
+def _gsm8k(root: UPath) -> Splits:
+    fields = {"question": str, "answer": str}
+    return {split: read_records(root / "gsm8k" / f"{split}.jsonl", fields) for split in ("train", "test")}
+
+
+def _piqa(root: UPath) -> Splits:
+    def split(name: str) -> Records:
+        records = read_records(root / "piqa" / f"{name}.jsonl", dict.fromkeys(("goal", "sol1", "sol2"), str))
+        with reading(path := existing(root / "piqa" / f"{name}-labels.lst")), open_text(path) as lines:
+            labels = lines.read().split()
+        if len(labels) != len(records) or set(labels) - {"0", "1"}:
+            raise UsageError(f"{path} must have a 0 or a 1 for each of the {len(records)} questions. Fetch it again.")
+        return [record | {"label": int(label)} for record, label in zip(records, labels, strict=True)]
+
+    has_train = any((root / "piqa").glob("train.jsonl*"))  # It serves only as examples in prompts.
+    return {"validation": split("valid"), "train": split("train") if has_train else []}
+
+
+def _mbpp(root: UPath) -> Splits:
+    fields = {"task_id": int, "text": str, "code": str, "test_setup_code": str, "test_list": list}
+    records = read_records(root / "mbpp" / "mbpp.jsonl", fields)
+    return {split: [record for record in records if record["task_id"] in ids] for split, ids in _MBPP_IDS.items()}
+
+
+_READERS: dict[tuple[str, str | None], Callable[[UPath], Splits]] = {
+    ("openai/gsm8k", "main"): _gsm8k,
+    ("baber/piqa", None): _piqa,
+    MBPP: _mbpp,
+    HUMANEVAL: lambda root: {"test": read_records(root / "humaneval" / "HumanEval.jsonl", _CODE_FIELDS)},
+    INFILLING: lambda root: {
+        "test": read_records(root / "humaneval" / f"{INFILLING[1]}.jsonl", _CODE_FIELDS | {"suffix": str})
+    },
+}

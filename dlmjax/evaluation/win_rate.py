@@ -1,0 +1,81 @@
+"""Turns pairwise judgments into a win rate, with a bootstrap interval over questions."""
+
+import collections
+from collections.abc import Hashable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from dlmjax.errors import UsageError
+from dlmjax.evaluation.records import checked, placed_records
+from dlmjax.paths import PathLike, as_path
+
+_RESAMPLES = 10_000
+# A's scores. Arena-Hard counts a clear verdict three times.
+_ARENA_SCORES = {"A>>B": [1.0] * 3, "A>B": [1.0], "A=B": [0.5], "B>A": [0.0], "B>>A": [0.0] * 3}
+_ARENA_SCORES |= {label[::-1].replace(">", "<"): scores for label, scores in _ARENA_SCORES.items()}
+
+
+class WinRate(NamedTuple):
+    win_rate: float
+    """From 0 to 1. A tie is half a win."""
+    low: float
+    high: float
+    """The 95% percentile interval."""
+    questions: int
+    unjudged: int
+    """Records in which the judge gave no verdict. They are left out."""
+
+
+class _Match(NamedTuple):
+    question: Hashable
+    first: str
+    second: str
+    scores: list[float]
+    """The first model's; none if there is no verdict."""
+
+
+def win_rate(scores: Sequence[Sequence[float]], seed: int = 0, unjudged: int = 0) -> WinRate:
+    """Takes each question's scores. A question is resampled whole, as its turns and orders are not independent."""
+    totals, counts = np.array([(sum(own), len(own)) for own in scores]).T
+    rng = np.random.default_rng(seed)
+    picks = (rng.integers(len(scores), size=len(scores)) for _ in range(_RESAMPLES))
+    low, high = np.quantile([totals[pick].sum() / counts[pick].sum() for pick in picks], [0.025, 0.975])
+    return WinRate(float(totals.sum() / counts.sum()), float(low), float(high), len(scores), unjudged)
+
+
+def judged_win_rate(path: PathLike, name: str, baseline: str | None = None, seed: int = 0) -> WinRate:
+    """Reads Arena-Hard's, MT-Bench's or WildBench's pairwise judgments, and scores `name` against `baseline`."""
+    matches = [_match(record, place) for place, record in placed_records(as_path(path))]
+    turned = [_Match(match.question, match.second, match.first, [1 - s for s in match.scores]) for match in matches]
+    own = [match for match in matches + turned if match.first == name and baseline in (None, match.second)]
+    if not own:
+        known = ", ".join(sorted({match.first for match in matches + turned}))
+        raise UsageError(f"{path} has no judgment of {name} against {baseline or 'another model'}. It has: {known}.")
+    if len(opponents := sorted({match.second for match in own})) > 1:
+        raise UsageError(f"{path} judges {name} against {', '.join(opponents)}. Choose one with --baseline.")
+    by_question: dict[Hashable, list[float]] = collections.defaultdict(list)
+    for match in own:
+        by_question[match.question] += match.scores
+    if not (judged := [scores for scores in by_question.values() if scores]):
+        raise UsageError(f"The judge gave no verdict on {name} in {path}. Judge it again.")
+    return win_rate(judged, seed, sum(not match.scores for match in own))
+
+
+def _match(record: Mapping[str, Any], place: str) -> _Match:
+    key = next((key for key in ("uid", "question_id", "session_id") if key in record), "question_id")
+    question = checked(record, {key: int | str}, place)[key]
+    if "games" in record:  # Arena-Hard: the baseline is A in the first game, and B in the second.
+        checked(record, {"model": str, "games": list}, place)
+        verdicts = [_ARENA_SCORES.get(str(isinstance(game, dict) and game.get("score"))) for game in record["games"]]
+        first, second = verdicts if len(verdicts) == 2 else (None, None)
+        scores = [1 - score for score in first] + second if first and second else []
+        return _Match(question, record["model"], str(record.get("baseline", "baseline")), scores)
+    if "g1_winner" in record:  # MT-Bench: a verdict that changes with the order is a tie.
+        checked(record, dict.fromkeys(("model_1", "model_2", "g1_winner", "g2_winner"), str), place)
+        games = [{"model_1": 1.0, "tie": 0.5, "model_2": 0.0}.get(record[f"g{game}_winner"]) for game in (1, 2)]
+        scores = [] if games[0] is None or games[1] is None else [games[0] if games[0] == games[1] else 0.5]
+        return _Match(question, record["model_1"], record["model_2"], scores)
+    checked(record, dict.fromkeys(("model_A", "model_B", "winner"), str), place)  # WildBench.
+    score = {record["model_A"]: 1.0, "tie": 0.5, record["model_B"]: 0.0}.get(record["winner"])
+    return _Match(question, record["model_A"], record["model_B"], [] if score is None else [score])

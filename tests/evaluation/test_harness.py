@@ -1,0 +1,145 @@
+"""Our model class in the stock harness, against the harness's own Hugging Face class."""
+
+import json
+import runpy
+import sys
+
+import numpy as np
+import pytest
+
+from dlmjax.errors import UsageError
+from dlmjax.evaluation.tasks import run_tasks
+from dlmjax.evaluation.tasks.harness_tasks import load_tasks
+from tests.evaluation.benchmark_files import scripted, write_benchmarks
+
+pytestmark = pytest.mark.heavy
+
+
+@pytest.fixture(scope="module")
+def files(tmp_path_factory):
+    return write_benchmarks(tmp_path_factory.mktemp("benchmarks"))
+
+
+@pytest.fixture(scope="module")
+def peers(tmp_path_factory):
+    """Both classes on a tiny random Llama, whose tokenizer adds a BOS and has a chat template."""
+    import lm_eval.api.registry
+    import tokenizers
+    import torch
+    import transformers
+
+    import dlmjax.harness  # noqa: F401
+    from dlmjax.data.tokenizer_specs import byte_tokenizer
+    from dlmjax.paths import as_path
+
+    folder = tmp_path_factory.mktemp("llama")
+    byte_tokenizer().save(as_path(folder), with_mask=False)
+    backend = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
+    backend.add_special_tokens(["<s>"])
+    bos = backend.token_to_id("<s>")
+    backend.post_processor = tokenizers.processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", bos)])
+    template = "<s>{% for m in messages %}{{ m.role }}:{{ m.content }}<|endoftext|>{% endfor %}"
+    transformers.PreTrainedTokenizerFast(
+        tokenizer_object=backend,
+        bos_token="<s>",
+        eos_token="<|endoftext|>",
+        chat_template=template + "{% if add_generation_prompt %}assistant:{% endif %}",
+    ).save_pretrained(folder)
+    shape = {"hidden_size": 16, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
+    config = transformers.LlamaConfig(
+        vocab_size=bos + 1,
+        max_position_embeddings=64,
+        initializer_range=0.5,
+        bos_token_id=bos,
+        eos_token_id=256,
+        **shape,
+    )
+    torch.manual_seed(0)
+    transformers.LlamaForCausalLM(config).save_pretrained(folder)
+    arguments = f"pretrained={folder},dtype=float32", {"batch_size": "4", "device": "cpu"}
+    return [lm_eval.api.registry.get_model(name).create_from_arg_string(*arguments) for name in ("dlmjax", "hf")]
+
+
+def ask(model, kind, arguments):
+    from lm_eval.api.instance import Instance
+
+    return getattr(model, kind)([Instance(kind, {}, one, 0) for one in arguments])
+
+
+def test_likelihoods_are_the_hugging_face_classs(peers):
+    pairs = [("Question: why?\nAnswer:", " so"), ("", "From nothing"), ("Space ", "moves"), ("long " * 30, "café")]
+    ours, theirs = (np.array(ask(model, "loglikelihood", pairs)) for model in peers)
+    np.testing.assert_allclose(ours, theirs, atol=1e-3)
+    texts = [("short",), ("Over several windows. " * 8,)]
+    # The Hugging Face class also scores the BOS that its tokenizer adds, unless it is told not to add one.
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(peers[1], "add_bos_token", False)
+        ours, theirs = (ask(model, "loglikelihood_rolling", texts) for model in peers)
+    np.testing.assert_allclose(ours, theirs, rtol=1e-5)
+
+
+def test_generations_are_the_hugging_face_classs(peers):
+    asked = [(prompt, {"until": [], "max_gen_toks": 12}) for prompt in ("Once", "Twice upon a time", "x" * 50)]
+    texts = ask(peers[1], "generate_until", asked)
+    stop = next(letter for letter in texts[0][2:] if letter.isascii())
+    asked.insert(1, ("Once", {"until": [stop], "max_gen_toks": 12}))
+    texts.insert(1, texts[0].partition(stop)[0])
+    assert ask(peers[0], "generate_until", asked) == texts
+
+
+def test_chats_are_rendered_as_by_the_hugging_face_class(peers):
+    chat = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Well"}]
+    for turns, opens in ((chat[:1], True), (chat, False)):
+        ours, theirs = (model.tok_encode(model.apply_chat_template(turns, opens)) for model in peers)
+        assert ours == theirs
+
+
+def test_piqa_from_files_scores_as_under_the_hugging_face_class(peers, files):
+    import lm_eval
+
+    theirs = lm_eval.evaluate(lm=peers[1], task_dict=load_tasks(["piqa"], files, None))
+    assert [item["target"] for item in theirs["samples"]["piqa"]] == [0, 1]
+    found = run_tasks(peers[0]._model, ["piqa"], data_dir=files, batch_size=4)
+    assert all(found[f"piqa/{name}"] == theirs["results"]["piqa"][f"{name},none"] for name in ("acc", "acc_norm"))
+
+
+def test_the_harnesss_generative_tasks_run_on_files_and_under_our_limits(monkeypatch, files):
+    def answer(prompt, _):
+        return "#### 2 Question: 3" if "plus" in prompt else "\ndef f(x): return 11 * x\n```"
+
+    model, calls = scripted(monkeypatch, answer)
+    with pytest.raises(UsageError, match=r"mbpp_instruct runs .* --allow-code"):
+        run_tasks(model, "gsm8k,mbpp_instruct", data_dir=files)
+    found = run_tasks(model, "gsm8k,mbpp_instruct", data_dir=files, limit=4, fewshot=2, allow_code=True, steps=7)
+    assert found["gsm8k/exact_match,strict-match"] == 0.25
+    assert found["mbpp_instruct/pass_at_1,extract_code"] == 0.5
+    assert (calls[0]["prompts"][0].count("####"), calls[0]["steps"]) == (2, 7)
+    with pytest.raises(UsageError, match=r"Unknown task gsm8kk\. Did you mean gsm8k"):
+        run_tasks(model, "gsm8kk")
+    with pytest.raises(UsageError, match="piqa has no examples"):
+        run_tasks(model, "piqa", data_dir=files, fewshot=1)
+
+
+def test_the_module_is_the_harnesss_command_line(monkeypatch, trained, files, tmp_path):
+    import lm_eval.api.registry
+    import lm_eval.models
+
+    task = {
+        "task": "made_up",
+        "dataset_path": "json",
+        "dataset_kwargs": {"data_files": {"test": str(files / "gsm8k/test.jsonl")}, "cache_dir": str(tmp_path)},
+        "test_split": "test",
+        "output_type": "loglikelihood_rolling",
+        "doc_to_text": "",
+        "doc_to_target": "question",
+    }
+    (tmp_path / "task.yaml").write_text(json.dumps(task))
+    monkeypatch.setattr("datasets.config.HF_UPDATE_DOWNLOAD_COUNTS", False)
+    monkeypatch.delitem(lm_eval.api.registry.model_registry._objs, "dlmjax", raising=False)
+    words = ["--model", "dlmjax", "--model_args", f"pretrained={trained},draws=2", "--output_path", tmp_path / "out"]
+    monkeypatch.setattr(sys, "argv", ["harness", *map(str, words), "--tasks", str(tmp_path / "task.yaml")])
+    monkeypatch.delitem(sys.modules, "dlmjax.harness", raising=False)
+    runpy.run_module("dlmjax.harness", run_name="__main__")
+    del lm_eval.api.registry.model_registry._objs["dlmjax"]
+    (written,) = (tmp_path / "out").rglob("results*.json")
+    assert 1 < json.loads(written.read_text())["results"]["made_up"]["bits_per_byte,none"] < 30
