@@ -99,9 +99,7 @@ def kill_once(trainer: Trainer, moment: str, rng: random.Random, start_seconds: 
         raise SystemExit(f"The checkpoint of step {before} was lost.")
     if moment == "start":
         return "starting"
-    if len(trainer.saved()) > _KEEP:
-        return "deleting an old checkpoint"
-    return "writing a checkpoint" if trainer.is_saving() else "between saves"
+    return "writing a checkpoint" if trainer.is_saving() else "training, or deleting an old checkpoint"
 
 
 def kills(folder: Path, count: int, seed: int) -> dict[str, Any]:

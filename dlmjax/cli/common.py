@@ -11,7 +11,8 @@ if TYPE_CHECKING:
     from dlmjax.stored_model import StoredModel
 
 _FIELDS = ("text", "prompt", "context", "response", "messages")
-READ_OPTIONS = ("format", "split_text", "chat_template", *(f"{field}_field" for field in _FIELDS))
+SYNTAX_OPTIONS = ("format", "encoding", "delimiter", "quoting", "skip_bad_records")
+READ_OPTIONS = (*SYNTAX_OPTIONS, "split_text", "chat_template", *(f"{field}_field" for field in _FIELDS))
 
 
 def add_json_argument(parser: argparse.ArgumentParser) -> None:
@@ -56,7 +57,17 @@ def add_continuous_arguments(parser: argparse.ArgumentParser) -> Callable[..., o
 
 def add_reading_arguments(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("reading raw files")
-    group.add_argument("--format", choices=["text", "jsonl", "parquet", "fasta"], help="default: by each file's ending")
+    group.add_argument(
+        "--format", choices=["text", "jsonl", "csv", "parquet", "fasta"], help="default: by each file's ending"
+    )
+    group.add_argument("--encoding", metavar="NAME", help="such as cp1252 (default: by the byte-order mark, or UTF-8)")
+    group.add_argument("--delimiter", metavar="C", help="of CSV: a character, or tab (default: by the header row)")
+    group.add_argument(
+        "--quoting", action=argparse.BooleanOptionalAction, help="whether CSV cells can be quoted (default: yes)"
+    )
+    group.add_argument(
+        "--skip-bad-records", action=argparse.BooleanOptionalAction, help="count them, and go on (default: no)"
+    )
     group.add_argument(
         "--split-text", choices=["file", "paragraph", "line"], help="what a document is in a text file (default: file)"
     )

@@ -7,6 +7,7 @@ from typing import Any
 
 from dlmjax.cli.common import (
     READ_OPTIONS,
+    SYNTAX_OPTIONS,
     add_json_argument,
     add_model_arguments,
     add_reading_arguments,
@@ -85,7 +86,7 @@ def run(args: argparse.Namespace) -> None:
         min((data["seq_len"] for data in trained), default=DEFAULT_SEQ_LEN),
         *(model.config.context_length for model in stored.values()),
     )
-    as_trained = {key: trained[0][key] for key in READ_OPTIONS if key != "format"} if trained else {}
+    as_trained = {key: trained[0][key] for key in READ_OPTIONS if key not in SYNTAX_OPTIONS} if trained else {}
     if args.eos_fill is None:
         args.eos_fill = any(data["eos_fill"] and not data["pack"] for data in trained)
     args.seq_len = args.seq_len or seq_len

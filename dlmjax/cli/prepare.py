@@ -1,4 +1,4 @@
-"""Tokenize text, JSON Lines or Parquet files into a token store."""
+"""Tokenize text, JSON, CSV, Parquet or FASTA files into a token store."""
 
 import argparse
 import re
@@ -41,11 +41,14 @@ def run(args: argparse.Namespace) -> None:
             shards,
             lambda documents, tokens: show(None, f"{documents:,} documents, {tokens:,} tokens"),
         )
+    if manifest.skipped:
+        terminal.say(manifest.skipped_note)
     if args.json:
         print_json(
             {
                 "documents": manifest.documents,
                 "tokens": manifest.tokens,
+                "skipped": manifest.skipped,
                 "vocab_size": tokenizer.vocab_size,
                 "shard": shard,
                 "shards": shards,

@@ -1,5 +1,7 @@
 """Loads presets and config files."""
 
+import collections
+import functools
 import json
 import runpy
 import traceback
@@ -50,7 +52,7 @@ def _find(name: str) -> Path:
 def _read(file: Path) -> Mapping[str, Any]:
     try:
         if file.suffix.lower() == ".json":
-            config = json.loads(file.read_bytes())
+            config = json.loads(file.read_bytes(), object_pairs_hook=functools.partial(_without_repeats, file))
         else:
             namespace = runpy.run_path(str(file))
             if "get_config" not in namespace:
@@ -65,6 +67,13 @@ def _read(file: Path) -> Mapping[str, Any]:
     if not isinstance(config, ConfigDict | Mapping):
         raise UsageError(f"{file} gave {type(config).__name__}. It must give a ConfigDict or a dict.")
     return config.to_dict() if isinstance(config, ConfigDict) else config
+
+
+def _without_repeats(file: Path, pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """JSON would let a second `train` group drop every key of the first."""
+    if repeated := [key for key, count in collections.Counter(key for key, _ in pairs).items() if count > 1]:
+        raise UsageError(f"{file} gives {repeated[0]} twice. Keep one.")
+    return dict(pairs)
 
 
 def _merge(tree: dict[str, Any], changes: Mapping[str, Any]) -> None:

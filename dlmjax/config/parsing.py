@@ -1,6 +1,7 @@
 """Checks a config against `Settings`, and applies `--config.a.b=VALUE` overrides."""
 
 import ast
+import difflib
 from collections.abc import Mapping
 from typing import Any
 
@@ -52,7 +53,7 @@ def override(config: ConfigDict, key: str, text: str) -> None:
         readings.insert(0, None)
     try:
         literal = ast.literal_eval(text)
-    except (ValueError, SyntaxError):
+    except (ValueError, SyntaxError, TypeError, MemoryError, RecursionError):
         if text.startswith("[") and text.endswith("]"):  # A shell takes the quotes out of ["a","b"].
             readings.insert(0, [item.strip() for item in text[1:-1].split(",")])
     else:
@@ -88,5 +89,7 @@ def _unknown(key: str) -> str:
         return f"Config key {key} is a group. Set one of its keys: {', '.join(inside)}."
     if namesakes := [other for other in known if other.rpartition(".")[2] == name]:
         return f"Unknown config key {key}. {suggestion(key, namesakes)}"
+    if not group and (groups := difflib.get_close_matches(key, default_tree(), n=1)):
+        return f"Unknown config key {key}. Did you mean {groups[0]}?"
     siblings = [other for other in known if other.rpartition(".")[0] == group]
     return f"Unknown config key {key}. {suggestion(key, siblings if group and siblings else known)}"

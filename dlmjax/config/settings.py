@@ -64,7 +64,11 @@ class DataSettings(Group):
     separate_documents: bool = True
     eos_fill: bool = True
     prefix: PrefixSettings = PrefixSettings()
-    format: Literal["text", "jsonl", "parquet", "fasta"] | None = None
+    format: Literal["text", "jsonl", "csv", "parquet", "fasta"] | None = None
+    encoding: str | None = None
+    delimiter: str | None = None
+    quoting: bool = True
+    skip_bad_records: bool = False
     split_text: Literal["file", "paragraph", "line"] = "file"
     text_field: str | None = None
     prompt_field: str | None = None

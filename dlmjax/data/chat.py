@@ -9,6 +9,7 @@ from typing import Any, NoReturn
 import jinja2
 import jinja2.sandbox
 
+from dlmjax.data.text import BadRecord
 from dlmjax.data.tokenizer import Tokenizer
 from dlmjax.errors import UsageError
 
@@ -23,6 +24,11 @@ PLAIN_TEMPLATE = (
 # Put inside a special token that a user spelt out, so that only the template's own become special ids.
 _BREAK = "\U0010fffd"
 _UNREAD_FIELDS = ("tool_calls", "reasoning_content")
+_ROLES = {
+    "system": "system",
+    **dict.fromkeys(("user", "human"), "user"),
+    **dict.fromkeys(("assistant", "gpt", "chatgpt", "bing", "bard", "bot", "model"), "assistant"),
+}
 _GENERATION_TAG = re.compile(r"(\{%-?\s*)(end)?generation(\s*-?%\})")
 
 
@@ -97,15 +103,15 @@ class ChatFormat:
 
 
 def checked_messages(messages: Any, place: str) -> list[Message]:
-    is_list = isinstance(messages, list | tuple) and messages
-    if not is_list or not all(
-        isinstance(turn, Mapping) and isinstance(turn.get("role"), str) and isinstance(turn.get("content"), str)
-        for turn in messages
-    ):
-        raise UsageError(f'{place}: a conversation must be a list of {{"role": TEXT, "content": TEXT}} objects.')
-    if unread := [field for field in _UNREAD_FIELDS if any(turn.get(field) for turn in messages)]:
-        raise UsageError(f"{place}: only a turn's role and content are read. Write its {unread[0]} into the content.")
-    return list(messages)
+    """Also takes ShareGPT's turns, of `from` and `value`, and its names for the speakers."""
+    is_list = isinstance(messages, list | tuple) and all(isinstance(turn, Mapping) for turn in messages)
+    turns = [{str(key).lower(): value for key, value in turn.items()} for turn in messages] if is_list else []
+    said: list[tuple[Any, Any]] = [(turn.get("role", turn.get("from")), turn.get("content", turn.get("value"))) for turn in turns]
+    if not said or not all(isinstance(role, str) and isinstance(content, str) for role, content in said):
+        raise BadRecord(f'{place}: a conversation must be a list of {{"role": TEXT, "content": TEXT}} objects.')
+    if unread := [field for field in _UNREAD_FIELDS if any(turn.get(field) for turn in turns)]:
+        raise BadRecord(f"{place}: only a turn's role and content are read. Write its {unread[0]} into the content.")
+    return [{"role": _ROLES.get(role.lower(), role), "content": content} for role, content in said]
 
 
 def _refuse(message: str) -> NoReturn:

@@ -37,5 +37,6 @@ def open_store(source: Source, tokenizer: Tokenizer, cache: UPath, report: Calla
     folder = cache / stamp_of(source, tokenizer)[:16]
     if not folder.exists():
         report(f"Tokenizing {source.name}")
-    prepare(source, folder, tokenizer)
+    if (manifest := prepare(source, folder, tokenizer)).skipped:
+        report(manifest.skipped_note)
     return TokenStore(folder)

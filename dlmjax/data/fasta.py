@@ -1,36 +1,53 @@
 """Reads FASTA: a `>` line names a sequence, and the lines under it spell it."""
 
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
+from typing import IO
 
 from upath import UPath
 
-from dlmjax.errors import UsageError
+from dlmjax.data.json_records import Placed
+from dlmjax.data.text import MAX_RECORD_CHARACTERS, BadRecord, Misread, numbered_lines
 
 _NOT_A_LETTER = re.compile("[^A-Za-z]")
 
 
-def fasta_sequences(lines: Iterable[str], path: UPath) -> Iterator[tuple[str, str]]:
-    """Yields each sequence's place and its letters, in upper case and without a final stop sign, `*`."""
-    place, parts, stopped = "", list[str](), False
-    for number, line in enumerate(lines, 1):
-        if line.startswith(">"):
-            if place:
-                yield place, _joined(parts, place)
-            place, parts, stopped = f"{path}, line {number}", [], False
+def fasta_records(file: IO[str], path: UPath) -> Iterator[Placed | BadRecord]:
+    """Yields each sequence as a record's `text`, in upper case and without a final stop sign, `*`."""
+    sequence = None
+    for number, line in numbered_lines(file, path):
+        place = f"{path}, line {number}"
+        if isinstance(line, BadRecord):  # It may be a name, so it is unknown which sequence is hurt.
+            raise Misread(str(line), *line.options[:-1])
+        if line.lstrip().startswith(">"):
+            if sequence:
+                yield sequence.record()
+            sequence = _Sequence(place)
         elif (letters := "".join(line.split())) and not line.startswith(";"):
-            if not place:
-                raise UsageError(f"{path}, line {number}: FASTA starts with a '>' line. Add one, or use --format text.")
-            odd = _NOT_A_LETTER.search("*" * stopped + letters.removesuffix("*"))
-            if odd:
-                raise UsageError(f"{path}, line {number}: {odd[0]!r} is not a residue. Mend or remove the sequence.")
-            parts.append(letters.removesuffix("*").upper())
-            stopped = letters.endswith("*")
-    if place:
-        yield place, _joined(parts, place)
+            if not sequence:
+                raise Misread(f"{place}: FASTA starts with a '>' line. Add one.", "--format")
+            sequence.extend(letters, place)
+    if sequence:
+        yield sequence.record()
 
 
-def _joined(parts: list[str], place: str) -> str:
-    if not any(parts):
-        raise UsageError(f"{place}: no sequence follows this name. Remove the line.")
-    return "".join(parts)
+class _Sequence:
+    def __init__(self, place: str) -> None:
+        self._place, self._letters, self._is_stopped = place, bytearray(), False
+        self._fault: BadRecord | None = None
+
+    def extend(self, letters: str, place: str) -> None:
+        if self._fault:
+            return
+        if odd := _NOT_A_LETTER.search("*" * self._is_stopped + letters.removesuffix("*")):
+            self._fault = BadRecord(f"{place}: {odd[0]!r} is not a residue. Mend or remove the sequence.")
+        elif len(self._letters) + len(letters) > MAX_RECORD_CHARACTERS:
+            self._fault = BadRecord(f"{self._place}: the sequence has over {MAX_RECORD_CHARACTERS:,} letters. Split it.")
+        else:
+            self._letters += letters.removesuffix("*").upper().encode()
+            self._is_stopped = letters.endswith("*")
+
+    def record(self) -> Placed | BadRecord:
+        if self._fault is None and not self._letters:
+            return BadRecord(f"{self._place}: no sequence follows this name. Remove the line.")
+        return self._fault or (self._place, {"text": self._letters.decode()})

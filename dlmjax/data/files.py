@@ -20,7 +20,7 @@ if sys.version_info >= (3, 14):
 else:
     from backports import zstd
 
-Format = Literal["text", "jsonl", "parquet", "fasta"]
+Format = Literal["text", "jsonl", "csv", "parquet", "fasta"]
 
 DAMAGED_STREAM = (EOFError, gzip.BadGzipFile, zlib.error, lzma.LZMAError, zstd.ZstdError)
 
@@ -28,6 +28,8 @@ _DATA_SUFFIXES: dict[str, Format] = {
     ".jsonl": "jsonl",
     ".ndjson": "jsonl",
     ".json": "jsonl",
+    ".csv": "csv",
+    ".tsv": "csv",
     ".parquet": "parquet",
     ".fasta": "fasta",
     ".fa": "fasta",
@@ -36,6 +38,7 @@ _DATA_SUFFIXES: dict[str, Format] = {
     ".text": "text",
 }
 _OTHER_TEXT_SUFFIXES = {"", ".md", ".rst", ".tex", ".py"}
+_NOTICE = re.compile(r"(readme|licen[cs]e)(\.|$)", re.IGNORECASE)
 _COMPRESSION_SUFFIX = re.compile(r"\.(gz|zst|zstd|bz2|xz)$")
 # Marks a workdir or a token store that lies within a corpus's folder.
 _OWN_FILE = re.compile(r"/(run\.json|shard-\d+-of-\d+\.tokens)$")
@@ -79,7 +82,7 @@ def format_of(path: UPath) -> Format:
         return found
     raise UsageError(
         f"Cannot tell the format of {path} from its ending {_suffix(path)}. "
-        "Say text, jsonl, parquet or fasta with --format (data.format in a config)."
+        "Say text, jsonl, csv, parquet or fasta with --format (data.format in a config)."
     )
 
 
@@ -108,11 +111,11 @@ def _files_in(folder: UPath, report: Callable[[str], None]) -> list[UPath]:
     names = [name for name in folder.fs.find(root) if "/." not in name[len(root) :]]
     ours = {name.rpartition("/")[0] + "/" for name in names if _OWN_FILE.search(name)} - {root + "/"}
     files = [folder.with_segments(name) for name in names if not name.startswith(tuple(ours))]
-    chosen = [file for file in files if _suffix(file) in _DATA_SUFFIXES] or [
+    chosen = [file for file in files if _suffix(file) in _DATA_SUFFIXES and not _NOTICE.match(file.name)] or [
         file for file in files if _suffix(file) in _OTHER_TEXT_SUFFIXES
     ]
     if not chosen:
-        raise UsageError(f"{folder} holds no text, JSON Lines or Parquet file. Name other files with a glob.")
+        raise UsageError(f"{folder} holds no file of a known format. Name other files with a glob.")
     if left_out := sorted(set(map(str, files)) - set(map(str, chosen))):
         report(f"Leaving out {len(left_out)} file(s) of other kinds in {folder}, such as {left_out[0]}.")
     return chosen

@@ -4,6 +4,8 @@ import contextlib
 import dataclasses
 import functools
 import hashlib
+import itertools
+import os
 from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
@@ -12,12 +14,14 @@ from upath import UPath
 
 from dlmjax.data.chat import ChatFormat
 from dlmjax.data.readers import Piece
-from dlmjax.data.sources import RawCorpus
+from dlmjax.data.sources import OnSkip, RawCorpus
 from dlmjax.data.store import FORMAT_VERSION, INDEX_DTYPE, Manifest, digest, read_manifests, shard_file
+from dlmjax.data.text import BadRecord
 from dlmjax.data.tokenizer import Tokenizer
 from dlmjax.data.tokenizer_specs import read_tokenizer
 from dlmjax.errors import UsageError
-from dlmjax.paths import write_json
+from dlmjax.locks import locked
+from dlmjax.paths import is_local, write_json
 
 _GROUP_CHARACTERS = 1 << 20
 _GROUP_PIECES = 4096
@@ -37,6 +41,7 @@ def stamp_of(corpus: RawCorpus, tokenizer: Tokenizer) -> str:
             corpus.stamps(),
             dataclasses.asdict(corpus.options),
             tokenizer.fingerprint,
+            tokenizer.rules,
             tokenizer.chat_template,
         ]
     )
@@ -67,14 +72,31 @@ def prepare(
     )
     if finished := _find_finished(folder, manifest):
         return finished
+    # Runs that share a cache may come here together. The second waits, and then finds the shard written.
+    with locked(folder / f".shard-{shard}.lock", wait=True):
+        return _find_finished(folder, manifest) or _write(corpus, folder, tokenizer, manifest, progress)
 
-    token_file, index_file = (shard_file(folder, shard, shards, suffix) for suffix in ("tokens", "index"))
-    token_hash, index_hash = hashlib.sha256(), hashlib.sha256()
-    documents, tokens, pairs = 0, 0, False
-    with _removed_on_failure(folder, token_file, index_file):
+
+def _write(
+    corpus: RawCorpus, folder: UPath, tokenizer: Tokenizer, manifest: Manifest, progress: Callable[[int, int], None]
+) -> Manifest:
+    token_file, index_file, manifest_file = (
+        shard_file(folder, manifest.shard, manifest.shards, suffix) for suffix in ("tokens", "index", "json")
+    )
+    token_hash, index_hash, stamps = hashlib.sha256(), hashlib.sha256(), corpus.stamps()
+    documents, tokens, pairs, skipped, first_skipped = 0, 0, False, 0, ""
+
+    def skip(fault: BadRecord) -> None:
+        nonlocal skipped, first_skipped
+        if not corpus.options.skip_bad_records:
+            raise fault.with_options()
+        skipped, first_skipped = skipped + 1, first_skipped or str(fault)
+
+    manifest_file.unlink(missing_ok=True)  # That of a shard whose files are damaged.
+    with _removed_on_failure(token_file, index_file):
         with token_file.open("wb") as token_sink, index_file.open("wb") as index_sink:
-            for encoded in _encode(corpus, corpus.pieces(shard, shards), tokenizer):
-                token_bytes, index_bytes = encoded.tokens.astype(dtype).tobytes(), encoded.documents.tobytes()
+            for encoded in _encode(corpus, corpus.pieces(manifest.shard, manifest.shards, skip), tokenizer, skip):
+                token_bytes, index_bytes = encoded.tokens.astype(manifest.dtype).tobytes(), encoded.documents.tobytes()
                 token_sink.write(token_bytes)
                 index_sink.write(index_bytes)
                 token_hash.update(token_bytes)
@@ -82,11 +104,20 @@ def prepare(
                 documents, tokens = documents + len(encoded.documents), tokens + len(encoded.tokens)
                 pairs = encoded.pairs
                 progress(documents, tokens)
+            if is_local(folder):  # The manifest vouches for these, so it must not reach the disk before them.
+                for sink in (token_sink, index_sink):
+                    sink.flush()
+                    os.fsync(sink.fileno())
+        if skipped and not documents and manifest.shards == 1:
+            raise UsageError(f"Every record of {corpus.name} is bad. {first_skipped}")
+        if corpus.stamps() != stamps:
+            raise UsageError(f"{corpus.name} changed while it was read. Wait until it is written, and try again.")
         if not all((folder / name).exists() for name in ("tokenizer.json", "tokenizer_config.json")):
             tokenizer.save(folder)
         sha256 = digest([token_hash.hexdigest(), index_hash.hexdigest()])
         manifest = dataclasses.replace(manifest, documents=documents, tokens=tokens, pairs=pairs, sha256=sha256)
-        write_json(shard_file(folder, shard, shards, "json"), dataclasses.asdict(manifest))
+        manifest = dataclasses.replace(manifest, skipped=skipped, first_skipped=first_skipped)
+        write_json(manifest_file, dataclasses.asdict(manifest))
     return manifest
 
 
@@ -105,7 +136,7 @@ def _find_finished(folder: UPath, wanted: Manifest) -> Manifest | None:
         if found.inputs != wanted.inputs or (found.shard == wanted.shard and found.stamp != wanted.stamp):
             raise UsageError(f"{folder} holds a store of other inputs, or they have changed since. {mend}")
         if found.shard == wanted.shard:
-            return found
+            return None if found.files_of_wrong_size(folder) else found
     if (folder / "tokenizer_config.json").exists() and not (folder / "tokenizer.json").exists():
         raise UsageError(f"{folder} holds a tokenizer_config.json of something else. {mend}")
     if (folder / "tokenizer.json").exists() and read_tokenizer(folder).fingerprint != wanted.tokenizer:
@@ -114,37 +145,35 @@ def _find_finished(folder: UPath, wanted: Manifest) -> Manifest | None:
 
 
 @contextlib.contextmanager
-def _removed_on_failure(folder: UPath, *files: UPath) -> Iterator[None]:
-    created = [path for path in (folder, *folder.parents) if not path.exists()]
+def _removed_on_failure(*files: UPath) -> Iterator[None]:
     try:
-        folder.mkdir(parents=True, exist_ok=True)
         yield
     except BaseException:
-        with contextlib.suppress(OSError):  # Another machine's shard may be in the folder by now.
-            for file in files:
+        for file in files:
+            with contextlib.suppress(OSError):
                 file.unlink(missing_ok=True)
-            for path in created:
-                path.fs.rmdir(path.path)
         raise
 
 
-def _encode(corpus: RawCorpus, pieces: Iterable[Piece], tokenizer: Tokenizer) -> Iterator[_Encoded]:
+def _encode(corpus: RawCorpus, pieces: Iterable[Piece], tokenizer: Tokenizer, skip: OnSkip) -> Iterator[_Encoded]:
     eos = np.array([tokenizer.eos_id])
-    written, kinds, chat = 0, set(), functools.cache(lambda: ChatFormat(tokenizer))
+    written, chat = 0, functools.cache(lambda: ChatFormat(tokenizer))
+    places_by_kind: dict[bool, str] = {}
     for group in _groups(pieces):
-        kinds |= {piece.is_example for piece in group}
-        if len(kinds) > 1:
+        for piece in group:
+            places_by_kind.setdefault(piece.is_example, piece.place or "a text file")
+        if len(places_by_kind) > 1:
             raise UsageError(
-                f"{corpus.name} mixes running text with pairs or chats. Prepare each kind on its own, "
-                "and list both in data.train."
+                f"{corpus.name} mixes running text ({places_by_kind[False]}) with pairs or chats "
+                f"({places_by_kind[True]}). Prepare each kind on its own, and list both in data.train."
             )
-        pairs = True in kinds
-        if pairs:
-            prompts, texts = zip(*_encode_examples(group, tokenizer, chat(), corpus.options.chat_template), strict=True)
+        encoded: Iterable[tuple[Piece, np.ndarray, np.ndarray]]
+        if pairs := True in places_by_kind:
+            encoded = _encode_examples(group, tokenizer, chat(), corpus.options.chat_template, skip)
         else:
-            prompts, texts = (eos[:0],) * len(group), tuple(tokenizer.encode_batch([piece.text for piece in group]))
-        parts, index = [], []
-        for piece, prompt, text in zip(group, prompts, texts, strict=True):
+            encoded = zip(group, itertools.repeat(eos[:0]), tokenizer.encode_batch([piece.text for piece in group]))
+        parts, index = [eos[:0]], []
+        for piece, prompt, text in encoded:
             parts += [prompt, text]
             written += len(prompt) + len(text)
             if piece.ends_document:
@@ -155,21 +184,21 @@ def _encode(corpus: RawCorpus, pieces: Iterable[Piece], tokenizer: Tokenizer) ->
 
 
 def _encode_examples(
-    pieces: Iterable[Piece], tokenizer: Tokenizer, chat: ChatFormat, pairs_as_chats: bool
-) -> Iterator[tuple[np.ndarray, ...]]:
+    pieces: Iterable[Piece], tokenizer: Tokenizer, chat: ChatFormat, pairs_as_chats: bool, skip: OnSkip
+) -> Iterator[tuple[Piece, np.ndarray, np.ndarray]]:
     """Yields each example's prompt and response. A pair is a chat of two turns if the tokenizer has a template."""
     for piece in pieces:
-        if piece.prompt is not None and not (pairs_as_chats and tokenizer.chat_template):
-            yield tuple(tokenizer.encode_batch([piece.prompt, piece.text]))
-            continue
-        earlier = piece.earlier_turns or [{"role": "user", "content": piece.prompt or ""}]
         try:
-            yield tuple(
-                np.array(ids, np.int32)
-                for ids in chat.example([*earlier, {"role": "assistant", "content": piece.text}])
-            )
+            if piece.prompt is not None and not (pairs_as_chats and tokenizer.chat_template):
+                prompt, response = tokenizer.encode_batch([piece.prompt, piece.text])
+            else:
+                earlier = piece.earlier_turns or [{"role": "user", "content": piece.prompt or ""}]
+                turns = [*earlier, {"role": "assistant", "content": piece.text}]
+                prompt, response = (np.array(ids, np.int32) for ids in chat.example(turns))
         except UsageError as error:
-            raise UsageError(f"{piece.place}: {error}") from None
+            skip(BadRecord(f"{piece.place}: {error}"))
+        else:
+            yield piece, prompt, response
 
 
 def _groups(pieces: Iterable[Piece]) -> Iterator[list[Piece]]:

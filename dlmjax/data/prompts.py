@@ -2,14 +2,21 @@
 
 import io
 import os
+import re
 import stat
 import sys
 from collections.abc import Iterable, Sequence
+from typing import IO
 
+from dlmjax.data.fields import find_field, string_field
 from dlmjax.data.files import format_of_name
-from dlmjax.data.readers import check_text, json_lines, open_text, reading, string_field
+from dlmjax.data.json_records import Placed, json_records
+from dlmjax.data.tables import table_records
+from dlmjax.data.text import BadRecord, check_text, decoded, numbered_lines, open_text, reading
 from dlmjax.errors import UsageError
 from dlmjax.paths import as_path
+
+_JSON_PROMPT = re.compile(r'\s*(\[\s*)?\{[^}]*"prompt"|\s*\{.*"prompt"', re.IGNORECASE)
 
 
 def read_prompts(texts: Sequence[str], suffixes: Sequence[str] | None, file: str | None) -> list[tuple[str, str]]:
@@ -38,31 +45,47 @@ def _read_file(file: str) -> list[tuple[str, str]]:
     with reading(path):
         if not path.is_file():
             return _read_stream(path.read_bytes(), file)
-        with open_text(path) as lines:
-            return (_json_prompts if format_of_name(path) == "jsonl" else _text_lines)(lines, file)
+        with open_text(path) as text:
+            if format_of_name(path) == "csv":
+                return _recorded_prompts(table_records(text, path, _prompt_field))
+            return _recorded_prompts(json_records(text, file)) if format_of_name(path) == "jsonl" else _lines(text, file)
 
 
 def _read_stream(data: bytes, name: str) -> list[tuple[str, str]]:
-    """A pipe has no file ending, so it is JSON Lines if its first line is an object with a prompt."""
-    lines = list(io.TextIOWrapper(io.BytesIO(data), "utf-8-sig", "surrogateescape"))
-    is_json = lines and lines[0].lstrip().startswith("{") and '"prompt"' in lines[0]
-    return (_json_prompts if is_json else _text_lines)(lines, name)
+    """A pipe has no file ending, so it is JSON if it starts with an object that has a prompt."""
+    text = decoded(io.BytesIO(data))
+    with reading(name):
+        is_json = _JSON_PROMPT.match(text.read())
+    text.seek(0)
+    return _recorded_prompts(json_records(text, name)) if is_json else _lines(text, name)
 
 
-def _json_prompts(lines: Iterable[str], name: str) -> list[tuple[str, str]]:
+def _recorded_prompts(records: Iterable[Placed | BadRecord]) -> list[tuple[str, str]]:
     pairs = []
-    for place, record in json_lines(lines, name):
-        if "prompt" not in record:
-            raise UsageError(f"{place}: there is no field 'prompt'; its fields are {list(record)[:20]}.")
-        suffix = string_field(record, "suffix", place) if record.get("suffix") is not None else ""
-        pairs.append((string_field(record, "prompt", place), suffix))
+    for placed in records:
+        if isinstance(placed, BadRecord):
+            raise placed
+        place, record = placed
+        field = find_field(list(record), "suffix", place)
+        suffix = string_field(record, field, place) if field and record[field] is not None else ""
+        pairs.append((string_field(record, _prompt_field(list(record), place), place), suffix))
     return pairs
 
 
-def _text_lines(lines: Iterable[str], name: str) -> list[tuple[str, str]]:
-    return [
-        (check_text(line, name, number).removesuffix("\n"), "") for number, line in enumerate(lines, 1) if line.strip()
-    ]
+def _prompt_field(fields: Sequence[str], place: str) -> str:
+    if field := find_field(fields, "prompt", place):
+        return field
+    raise BadRecord(f"{place}: there is no field 'prompt'; its fields are {list(fields)[:20]}.")
+
+
+def _lines(text: IO[str], name: str) -> list[tuple[str, str]]:
+    prompts = []
+    for _, line in numbered_lines(text, name):
+        if isinstance(line, BadRecord):
+            raise line
+        if line.strip():
+            prompts.append((line.removesuffix("\n"), ""))
+    return prompts
 
 
 def _is_piped() -> bool:

@@ -1,10 +1,7 @@
-"""Streams the documents of text, JSON Lines and Parquet files, in pieces of bounded size."""
+"""Streams the documents of a file of any format, in pieces of bounded size."""
 
-import codecs
-import contextlib
 import dataclasses
-import io
-import json
+import functools
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import IO, Any, Literal, NamedTuple
@@ -12,26 +9,25 @@ from typing import IO, Any, Literal, NamedTuple
 from upath import UPath
 
 from dlmjax.data.chat import Message, checked_messages
-from dlmjax.data.fasta import fasta_sequences
-from dlmjax.data.files import DAMAGED_STREAM, Format, format_of, open_bytes
+from dlmjax.data.fasta import fasta_records
+from dlmjax.data.fields import ROLES, fields_by_role, find_field, string_field
+from dlmjax.data.files import Format, format_of
+from dlmjax.data.json_records import Placed, json_records
+from dlmjax.data.json_records import json_lines as json_lines
+from dlmjax.data.tables import table_records
+from dlmjax.data.text import BadRecord, Misread, check_text, open_text, reading
 from dlmjax.errors import UsageError
+
+MAX_EXAMPLE_CHARACTERS = 4_000_000
+"""A pair or a chat is tokenized whole, which takes a hundred times its size."""
+MAX_TURNS = 1000
+"""Each answer is an example that repeats the turns before it."""
 
 _PIECE_CHARS = 1 << 15
 # Subword tokenizers start a new word at a lone space, so a cut there changes no token.
 _LAST_WORD_START = re.compile(r".*\S(?= \S)", re.DOTALL)
 _LAST_LINE_START = re.compile(r".*\S\n(?=\S)", re.DOTALL)
-_NOT_TEXT = re.compile("[\ud800-\udfff]")
-
-_ROLES = ("text", "prompt", "context", "response", "messages")
 _LABEL_FIELDS = ("attributes", "spans")
-_RECORD_KINDS = (
-    {"messages": "messages"},
-    {"prompt": "prompt", "response": "response"},
-    {"prompt": "question", "response": "answer"},
-    {"prompt": "instruction", "context": "context", "response": "response"},
-    {"prompt": "instruction", "context": "input", "response": "output"},
-    {"text": "text"},  # Last, as sets of pairs often carry a rendered copy of each under this name.
-)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,6 +35,10 @@ class ReadOptions:
     """How to read raw files. See the `data` keys of the same names in docs/configuration.md."""
 
     format: Format | None = None
+    encoding: str | None = None
+    delimiter: str | None = None
+    quoting: bool = True
+    skip_bad_records: bool = False
     split_text: Literal["file", "paragraph", "line"] = "file"
     text_field: str | None = None
     prompt_field: str | None = None
@@ -46,6 +46,10 @@ class ReadOptions:
     response_field: str | None = None
     messages_field: str | None = None
     chat_template: bool = True
+
+    @functools.cached_property
+    def named_fields(self) -> tuple[tuple[str, str], ...]:
+        return tuple((role, name) for role in ROLES if (name := getattr(self, f"{role}_field")))
 
 
 class Piece(NamedTuple):
@@ -67,27 +71,25 @@ class Piece(NamedTuple):
         return self.prompt is not None or self.earlier_turns is not None
 
 
-def read_file(path: UPath, options: ReadOptions) -> Iterator[Piece]:
-    """Yields a file's documents, leaving out blank ones. A file that has none is an error."""
-    reader = {"text": _read_text, "jsonl": _read_jsonl, "parquet": _read_parquet, "fasta": _read_fasta}
-    empty = True
-    with reading(path):
-        for piece in reader[options.format or format_of(path)](path, options):
-            empty = False
-            yield piece
-    if empty:
-        raise UsageError(f"{path} is empty: it holds no text. Leave it out, or give another file.")
-
-
-@contextlib.contextmanager
-def reading(path: UPath) -> Iterator[None]:
-    """Names the file in any error from reading or decompressing it."""
+def read_file(path: UPath, options: ReadOptions) -> Iterator[Piece | BadRecord]:
+    """Yields a file's documents, less blank ones, and the records that it skips. A file that has none is an error."""
+    is_empty, first_skipped = True, None
     try:
-        yield
-    except DAMAGED_STREAM as error:
-        raise UsageError(f"{path} is cut short or damaged ({error}). Copy or compress it again.") from None
-    except OSError as error:
-        raise UsageError(f"Cannot read {path}: {error}.") from None
+        with reading(path):
+            for item in _read(path, options):
+                if isinstance(item, Piece):
+                    is_empty = False
+                elif not options.skip_bad_records:
+                    raise item
+                else:
+                    first_skipped = first_skipped or item
+                yield item
+        if is_empty and first_skipped:
+            raise Misread(f"Every record of {path} is bad. {first_skipped}", *first_skipped.options[:-1])
+    except Misread as fault:
+        raise fault.with_options() from None
+    if is_empty:
+        raise UsageError(f"{path} is empty: it holds no text. Leave it out, or give another file.")
 
 
 def cut_document(chunks: Iterable[str]) -> Iterator[Piece]:
@@ -106,120 +108,84 @@ def cut_document(chunks: Iterable[str]) -> Iterator[Piece]:
         yield Piece(held)
 
 
-@contextlib.contextmanager
-def open_text(path: UPath) -> Iterator[IO[str]]:
-    """Opens UTF-8, or UTF-16 with a byte-order mark. Bad bytes are left for `check_text` to place."""
-    with open_bytes(path) as stream:
-        is_utf16 = stream.read(2) in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
-        stream.seek(0)
-        encoding, errors = ("utf-16", "surrogatepass") if is_utf16 else ("utf-8-sig", "surrogateescape")
-        try:
-            yield io.TextIOWrapper(stream, encoding, errors)
-        except UnicodeDecodeError as error:
-            raise UsageError(f"{path} is not valid {encoding} ({error.reason}). Save it as UTF-8.") from None
+def _read(path: UPath, options: ReadOptions) -> Iterator[Piece | BadRecord]:
+    kind = options.format or format_of(path)
+    if kind == "parquet":
+        yield from _pieces_of(_parquet_records(path, options), options)
+        return
+    with open_text(path, options.encoding) as file:
+        if kind == "text":
+            yield from _read_text(file, path, options)
+        elif kind == "fasta":
+            yield from _pieces_of(fasta_records(file, path), ReadOptions())
+        elif kind == "csv":
+            check_names = functools.partial(fields_by_role, named=options.named_fields)
+            yield from _pieces_of(table_records(file, path, check_names, options.delimiter, options.quoting), options)
+        else:
+            yield from _pieces_of(json_records(file, path), options)
 
 
-def check_text(text: str, path: UPath | str, first_line: int = 1) -> str:
-    """Refuses what `open_text` could not decode, and NUL, which marks binary files and unmarked UTF-16."""
-    bad = None if text.isascii() else _NOT_TEXT.search(text)
-    at = bad.start() if bad else text.find("\0")
-    if at >= 0:
-        line = first_line + text.count("\n", 0, at)
-        raise UsageError(f"{path}, line {line}: this is not UTF-8 text. Convert the file to UTF-8.")
-    return text
+def _read_text(file: IO[str], path: UPath, options: ReadOptions) -> Iterator[Piece]:
+    # A line is read in parts, as one may be as long as the file.
+    read = file.read if options.split_text == "file" else file.readline
+    line, exhausted = 1, False
 
+    def next_document() -> Iterator[str]:
+        nonlocal line, exhausted
+        # Newlines are held back until more follows, as those around a document are no part of it.
+        newlines, at_line_start, is_started = 0, True, False
+        while part := check_text(read(_PIECE_CHARS), path, line):
+            line += part.count("\n")
+            ends_line = part.endswith("\n")
+            if options.split_text != "file" and at_line_start and ends_line and part.isspace():
+                return
+            if body := part.rstrip("\n"):
+                yield "\n" * newlines + body if is_started else body.lstrip("\n")
+                newlines, is_started = 0, True
+            if ends_line and options.split_text == "line":
+                return
+            newlines, at_line_start = newlines + len(part) - len(body), ends_line
+        exhausted = True
 
-def json_lines(lines: Iterable[str], path: UPath | str) -> Iterator[tuple[str, dict[str, Any]]]:
-    """Yields each line's object, after a description of its place for error messages."""
-    for number, line in enumerate(lines, 1):
-        if line.isspace():
-            continue
-        place = f"{path}, line {number}"
-        check_text(line, path, number)
-        try:
-            record = json.loads(line)
-        except (ValueError, RecursionError) as error:
-            cause = (
-                f"{error.msg}, column {error.pos + 1}"
-                if isinstance(error, json.JSONDecodeError)
-                else "too large or deep"
-            )
-            raise UsageError(
-                f"{place}: not valid JSON ({cause}). Mend or remove the line; each must be one whole object."
-            ) from None
-        if not isinstance(record, dict):
-            raise UsageError(f'{place}: expected one JSON object a line, such as {{"text": "..."}}.')
-        yield place, record
-
-
-def string_field(record: Mapping[str, Any], field: str, place: str) -> str:
-    value = record[field]
-    if not isinstance(value, str):
-        found = "null" if value is None else f"of type {type(value).__name__}"
-        raise UsageError(f"{place}: the field {field!r} is {found}, not text. Mend or remove the record.")
-    if not value.isascii() and _NOT_TEXT.search(value):
-        raise UsageError(f"{place}: the field {field!r} holds half a surrogate pair. Mend or remove the record.")
-    return value
-
-
-def _read_text(path: UPath, options: ReadOptions) -> Iterator[Piece]:
-    with open_text(path) as file:
-        # A line is read in parts, as one may be as long as the file.
-        read = file.read if options.split_text == "file" else file.readline
-        line, exhausted = 1, False
-
-        def next_document() -> Iterator[str]:
-            nonlocal line, exhausted
-            # A newline is held back until more follows, as the break between documents belongs to neither.
-            newline, at_line_start = "", True
-            while part := check_text(read(_PIECE_CHARS), path, line):
-                line += part.count("\n")
-                if options.split_text == "file":
-                    yield part
-                    continue
-                ends_line = part.endswith("\n")
-                is_blank_line = at_line_start and ends_line and part.isspace()
-                if not is_blank_line:
-                    yield newline + part.removesuffix("\n")
-                if is_blank_line or (ends_line and options.split_text == "line"):
-                    return
-                newline, at_line_start = "\n" * ends_line, ends_line
-            exhausted = True
-
+    with reading(path, lambda: line - 1):
         while not exhausted:
             yield from cut_document(next_document())
 
 
-def _read_jsonl(path: UPath, options: ReadOptions) -> Iterator[Piece]:
-    with open_text(path) as file:
-        for place, record in json_lines(file, path):
-            yield from _read_record(record, place, options)
-
-
-def _read_fasta(path: UPath, options: ReadOptions) -> Iterator[Piece]:
-    with open_text(path) as file:
-        for _, sequence in fasta_sequences(file, path):
-            yield from cut_document([sequence])
-
-
-def _read_parquet(path: UPath, options: ReadOptions) -> Iterator[Piece]:
+def _parquet_records(path: UPath, options: ReadOptions) -> Iterator[Placed]:
     import pyarrow.parquet  # Slow to import, and most runs never need it.
 
     try:
         with path.open("rb") as raw:
             file = pyarrow.parquet.ParquetFile(raw, buffer_size=1 << 20, pre_buffer=False)
-            columns = list(_fields_to_read(file.schema_arrow.names, str(path), options).values())
-            columns += [name for name in _LABEL_FIELDS if name in file.schema_arrow.names and name not in columns]
+            names = file.schema_arrow.names
+            columns = list(fields_by_role(names, str(path), options.named_fields).values())
+            columns += [name for name in _label_fields(names, str(path)).values() if name not in columns]
             batches = file.iter_batches(batch_size=64, columns=columns, use_threads=False)
             for number, record in enumerate((row for batch in batches for row in batch.to_pylist()), 1):
-                yield from _read_record(record, f"{path}, row {number}", options)
+                yield f"{path}, row {number}", record
+    except BadRecord as fault:  # It is the columns' fault, so skipping would not help.
+        raise UsageError(str(fault)) from None
     except (pyarrow.ArrowException, UnicodeDecodeError) as error:
         raise UsageError(f"{path} is not a readable Parquet file ({error}). Copy it again.") from None
 
 
+def _pieces_of(records: Iterable[Placed | BadRecord], options: ReadOptions) -> Iterator[Piece | BadRecord]:
+    for record in records:
+        if isinstance(record, BadRecord):
+            yield record
+            continue
+        try:
+            yield from _read_record(record[1], record[0], options)
+        except BadRecord as fault:
+            yield fault
+
+
 def _read_record(record: Mapping[str, Any], place: str, options: ReadOptions) -> Iterator[Piece]:
-    fields = _fields_to_read(list(record), place, options)
-    labels = {name: record[name] for name in _LABEL_FIELDS if name in record}
+    """Finds any fault before it yields, so that a record is taken or skipped whole."""
+    names = list(record)
+    fields = fields_by_role(names, place, options.named_fields)
+    labels = {label: record[name] for label, name in _label_fields(names, place).items()} if len(names) > 1 else {}
     if "text" in fields:
         for piece in cut_document([string_field(record, fields["text"], place)]):
             yield Piece(piece.text, piece.ends_document, place=place, record=labels)
@@ -227,34 +193,26 @@ def _read_record(record: Mapping[str, Any], place: str, options: ReadOptions) ->
         turns = checked_messages(record[fields["messages"]], place)
         answers = [index for index, turn in enumerate(turns) if turn["role"] == "assistant" and index]
         if not answers:
-            raise UsageError(f"{place}: no turn of the conversation is an answer with the role 'assistant'.")
-        contents = [string_field(turn, "content", place) for turn in turns]
-        yield from (
-            Piece(contents[index], earlier_turns=turns[:index], place=place, record=labels) for index in answers
-        )
+            raise BadRecord(f"{place}: no turn of the conversation is an answer with the role 'assistant'.")
+        contents = _within_limits([string_field(turn, "content", place) for turn in turns], place)
+        for index in answers:
+            yield Piece(contents[index], earlier_turns=turns[:index], place=place, record=labels)
     else:
         prompt = string_field(record, fields["prompt"], place)
         if "context" in fields and record[fields["context"]]:
             prompt += "\n\n" + string_field(record, fields["context"], place)
-        yield Piece(string_field(record, fields["response"], place), prompt=prompt, place=place, record=labels)
+        prompt, response = _within_limits([prompt, string_field(record, fields["response"], place)], place)
+        yield Piece(response, prompt=prompt, place=place, record=labels)
 
 
-def _fields_to_read(fields: list[str], place: str, options: ReadOptions) -> dict[str, str]:
-    """Maps roles to a record's fields, by the first kind of record that it fits. Named fields narrow the kinds."""
-    named = {role: name for role in _ROLES if (name := getattr(options, f"{role}_field"))}
-    kinds = [kind | named for kind in _RECORD_KINDS if set(named) <= {*kind, *(["context"] * ("prompt" in kind))}]
-    if not kinds:
-        raise UsageError(
-            f"The fields named for {' and '.join(named)} belong to different kinds of record. Name one kind's."
+def _label_fields(names: Sequence[str], place: str) -> dict[str, str]:
+    return {label: name for label in _LABEL_FIELDS if (name := find_field(names, label, place))}
+
+
+def _within_limits(turns: list[str], place: str) -> list[str]:
+    if len(turns) > MAX_TURNS or sum(map(len, turns)) > MAX_EXAMPLE_CHARACTERS:
+        raise BadRecord(
+            f"{place}: a pair or chat may have {MAX_EXAMPLE_CHARACTERS:,} characters and {MAX_TURNS:,} turns at most. "
+            "Split this one."
         )
-    for kind in kinds:
-        if all(name in fields for role, name in kind.items() if role != "context" or role in named):
-            return {role: name for role, name in kind.items() if name in fields}
-    wanted = dict.fromkeys(
-        " with ".join(repr(name) for role, name in kind.items() if role != "context" or role in named)
-        for kind in kinds[::-1]
-    )
-    raise UsageError(
-        f"{place}: there is no field {', nor '.join(wanted)}; its fields are {fields[:20]}. Name the right ones with "
-        "--text-field, --messages-field, or --prompt-field and --response-field (or the data.*_field keys)."
-    )
+    return turns

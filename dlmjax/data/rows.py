@@ -66,7 +66,7 @@ class DocumentRows:
 
     def __init__(self, selection: Selection, options: RowOptions, eos_id: int) -> None:
         self._selection, self._options, self._eos_id = selection, options, eos_id
-        self._documents = selection.documents()
+        self._documents, self.store_documents = selection.documents(), selection.store.documents
         rows = -(-self._documents.lengths // options.seq_len)
         self.overlong = int(np.sum(rows > 1)) if selection.store.pairs else 0
         if self.overlong and options.overlong == "error":

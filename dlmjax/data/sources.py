@@ -8,6 +8,9 @@ from upath import UPath
 from dlmjax.data import grammar, python_corpus, synthetic
 from dlmjax.data.files import find_files, format_of
 from dlmjax.data.readers import Piece, ReadOptions, read_file
+from dlmjax.data.text import BadRecord
+
+OnSkip = Callable[[BadRecord], None]
 
 
 class _Generated(NamedTuple):
@@ -45,14 +48,15 @@ class RawCorpus:
             for part in self.parts
         ]
 
-    def pieces(self, shard: int = 0, shards: int = 1) -> Iterator[Piece]:
+    def pieces(self, shard: int = 0, shards: int = 1, on_skip: OnSkip = lambda fault: None) -> Iterator[Piece]:
         """Reads every n-th file or, if there are fewer files than shards, every n-th document."""
         if len(self.parts) >= shards:
             for part in self.parts[shard::shards]:
-                yield from self._read(part)
+                yield from self._read(part, on_skip)
             return
         document = 0
-        for piece in self.pieces():
+        # Every shard meets every bad record, and only the first counts them.
+        for piece in self.pieces() if shard else self.pieces(on_skip=on_skip):
             if document % shards == shard:
                 yield piece
             document += piece.ends_document
@@ -72,8 +76,12 @@ class RawCorpus:
                 if characters <= floor:
                     break
 
-    def _read(self, part: UPath | _Generated) -> Iterator[Piece]:
-        return part.read() if isinstance(part, _Generated) else read_file(part, self.options)
+    def _read(self, part: UPath | _Generated, on_skip: OnSkip = lambda fault: None) -> Iterator[Piece]:
+        for item in part.read() if isinstance(part, _Generated) else read_file(part, self.options):
+            if isinstance(item, Piece):
+                yield item
+            else:
+                on_skip(item)
 
 
 def _generated(given: str) -> _Generated | None:
@@ -89,6 +97,6 @@ def _generated(given: str) -> _Generated | None:
 
 def _stamp(file: UPath) -> str:
     info = file.fs.info(file.path)
-    # File systems differ in which of these they give.
+    # File systems differ in which of these they give. On a disk `created` shows an edit that kept the size and mtime.
     marks = ("size", "mtime", "created", "etag", "ETag", "generation", "blob_id")
-    return f"{file} {[str(info.get(mark)) for mark in marks if mark != 'created' or 'mtime' not in info]}"
+    return f"{file} {[str(info.get(mark)) for mark in marks]}"

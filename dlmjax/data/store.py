@@ -40,6 +40,19 @@ class Manifest:
     """A hash that also covers the inputs' places and times, to tell whether the shard is up to date."""
     sha256: str
     """Of the tokens and prompt lengths."""
+    skipped: int = 0
+    """Bad records, and answers that the chat template refused."""
+    first_skipped: str = ""
+
+    @property
+    def skipped_note(self) -> str:
+        return f"Skipped {self.skipped:,} bad record(s). The first: {self.first_skipped}"
+
+    def files_of_wrong_size(self, folder: UPath) -> list[tuple[UPath, int]]:
+        """Lists each with the size that it should have."""
+        sizes = {"tokens": self.tokens * np.dtype(self.dtype).itemsize, "index": self.documents * INDEX_DTYPE.itemsize}
+        files = ((shard_file(folder, self.shard, self.shards, suffix), size) for suffix, size in sizes.items())
+        return [(file, size) for file, size in files if not file.is_file() or file.stat().st_size != size]
 
 
 def shard_file(folder: UPath, shard: int, shards: int, suffix: str) -> UPath:
@@ -129,11 +142,8 @@ class TokenStore:
         if len({manifest.pairs for manifest in self.manifests if manifest.documents}) > 1:
             raise UsageError(f"{self.folder} mixes running text with pairs. Prepare each kind on its own.")
         for manifest in self.manifests:
-            token_bytes = manifest.tokens * np.dtype(manifest.dtype).itemsize
-            for suffix, size in (("tokens", token_bytes), ("index", manifest.documents * INDEX_DTYPE.itemsize)):
-                file = shard_file(self.folder, manifest.shard, shards, suffix)
-                if not file.is_file() or file.stat().st_size != size:
-                    raise UsageError(f"{file} should hold {size:,} bytes. Copy or prepare it again.")
+            for file, size in manifest.files_of_wrong_size(self.folder):
+                raise UsageError(f"{file} should hold {size:,} bytes. Copy or prepare it again.")
 
 
 def overlaps(starts: np.ndarray, start: int, stop: int) -> Sequence[tuple[int, int, int]]:

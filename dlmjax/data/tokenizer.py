@@ -19,8 +19,8 @@ from dlmjax.paths import write_json, write_whole
 EOS, MASK, SLACK = "<|endoftext|>", "<|mask|>", "<SLACK>"
 RESIDUES = "ACDEFGHIKLMNPQRSTVWYUOXBZ"
 
-_RESIDUE_IDS = bytes.maketrans((RESIDUES + RESIDUES.lower()).encode(), bytes(range(len(RESIDUES))) * 2)
-_NOT_A_RESIDUE = re.compile(rf"[^{RESIDUES}{RESIDUES.lower()}]")
+_RESIDUE_IDS = bytes.maketrans(f"{RESIDUES}J".encode(), bytes([*range(len(RESIDUES)), RESIDUES.index("X")]))
+_NOT_A_RESIDUE = re.compile("[^A-Za-z]")
 _PROBE = "The 12345 naïve Cafés,\n\n\t  weren't 中文 \U0001f642 unbelievably_quick()."
 
 
@@ -96,6 +96,13 @@ class Tokenizer:
         vocab = sorted(item for item in self._backend.get_vocab().items() if item[1] != self.slack_id)
         behaviour = [vocab, self.eos_id, self.mask_id, self._encode_by_backend([_PROBE])[0].tolist()]
         return hashlib.sha256(json.dumps(behaviour).encode()).hexdigest()[:32]
+
+    @functools.cached_property
+    def rules(self) -> str:
+        """A hash of the merges and the like. It shows changes that the fingerprint's sample of text may miss."""
+        spec = json.loads(self._backend.to_str())
+        rules = [spec[part] for part in ("normalizer", "pre_tokenizer", "model")]
+        return hashlib.sha256(json.dumps(rules, sort_keys=True).encode()).hexdigest()
 
     @functools.cached_property
     def byte_lengths(self) -> np.ndarray:
@@ -199,7 +206,7 @@ def _residue_ids(text: str) -> np.ndarray:
             f"{odd[0]!r} is not a residue, in {text[:60]!r}. "
             f"The protein tokenizer takes {RESIDUES}, with X for any other."
         )
-    return np.frombuffer(letters.encode().translate(_RESIDUE_IDS), np.uint8).astype(np.int32)
+    return np.frombuffer(letters.upper().encode().translate(_RESIDUE_IDS), np.uint8).astype(np.int32)
 
 
 class MissingTokenizer(Tokenizer):

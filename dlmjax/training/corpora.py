@@ -98,6 +98,8 @@ def _with_labels(sources: Sequence[Rows], by_source: Sequence[Any], labels: Labe
     for rows, documents in zip(sources, by_source, strict=True):
         if not isinstance(rows, DocumentRows):
             raise UsageError("Labels belong to whole documents, and a packed row cuts them. Set data.pack=False.")
+        if len(documents) != rows.store_documents:
+            raise UsageError("The chat template refused some labelled records, which cannot be skipped. Remove them.")
         labelled.append(LabelledRows(rows, documents, labels))
     if not sum(map(len, labelled)):
         raise UsageError("There are too few labelled records to hold any out. Give more, or set data.valid.")

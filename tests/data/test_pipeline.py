@@ -4,6 +4,7 @@ import grain
 import jax
 import numpy as np
 import pytest
+import tokenizers
 
 from dlmjax import UsageError
 from dlmjax.data.pipeline import batches, row_stream
@@ -13,6 +14,7 @@ from dlmjax.data.selection import Selection, hold_out
 from dlmjax.data.sources import RawCorpus
 from dlmjax.data.splits import PrefixSampler
 from dlmjax.data.store import TokenStore
+from dlmjax.data.tokenizer import Tokenizer
 from dlmjax.data.tokenizer_specs import byte_tokenizer
 from dlmjax.paths import as_path
 from tests.helpers import EOS, assert_trees_equal, stories, write_jsonl
@@ -177,3 +179,33 @@ def test_a_host_reads_its_own_rows_and_no_others():
     with batches(stream, batch_size=8, first_row=10, count=2, threads=0, own=np.array([2, 3, 6, 7])) as data:
         assert [batch.tolist() for batch in data] == [[12, 13, 16, 17], [20, 21, 24, 25]]
     assert len(read) == 8
+
+
+@pytest.mark.parametrize("seed", range(24))
+def test_every_token_is_held_out_or_trained_on_exactly_once_an_epoch(tmp_path, seed):
+    """Each token is a word of its own, so none can stand in for another."""
+    rng = np.random.default_rng(seed)
+    sizes = rng.geometric(1 / rng.choice([2, 20]), rng.integers(4, 40))
+    documents = np.split(np.arange(sizes.sum()), np.cumsum(sizes)[:-1])
+    backend = tokenizers.Tokenizer(tokenizers.models.WordLevel({f"w{i}": i for i in range(sizes.sum())}, "w0"))
+    backend.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
+    tokenizer, (files, shards) = Tokenizer(backend), rng.integers(1, 5, 2).tolist()
+    for file in range(files):
+        texts = [{"text": " ".join(f"w{i}" for i in document)} for document in documents[file::files]]
+        write_jsonl(tmp_path / f"{file}.jsonl", texts)
+    for shard in range(shards):
+        prepare(RawCorpus([f"{tmp_path}/*.jsonl"]), as_path(tmp_path / "out"), tokenizer, shard, shards)
+    options = RowOptions(int(rng.integers(2, 30)), pack=bool(seed % 2), eos_fill=bool(seed % 3))
+    parts = hold_out(TokenStore(as_path(tmp_path / "out")), rng.uniform(0.01, 0.5))
+    train, valid = (make_rows(part, options, tokenizer.eos_id) for part in parts)
+    (held,) = take(row_stream([valid], None, PrefixSampler(), 0), len(valid), 0, 1)
+    owners = np.repeat(np.arange(len(sizes)), sizes)
+    for epoch in take(row_stream([train], None, PrefixSampler(), seed), len(train), 0, 2):
+        seen = [batch.tokens[(batch.segments > 0) & ~batch.extras["is_fill"]] for batch in (epoch, held)]
+        assert sorted(np.concatenate(seen)) == [*range(sizes.sum()), *[tokenizer.eos_id] * len(sizes)]
+        for row, segments, is_prefix in zip(epoch.tokens, epoch.segments, epoch.is_prefix, strict=True):
+            for segment in range(1, segments.max() + 1):
+                words = row[(segments == segment) & (row != tokenizer.eos_id)]
+                assert len(set(owners[words])) <= 1
+                assert (np.diff(words) == 1).all()
+                assert not is_prefix[segments == segment][-1]

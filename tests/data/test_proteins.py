@@ -48,7 +48,7 @@ def test_the_protein_tokenizer_survives_saving_and_refuses_other_text(tmp_path):
     make_tokenizer("protein").save(as_path(tmp_path))
     tokenizer = read_tokenizer(as_path(tmp_path))
     assert (tokenizer.vocab_size, tokenizer.eos_id, tokenizer.mask_id) == (27, 25, 26)
-    assert tokenizer.decode(tokenizer.encode("mkV\n")) == "MKV"
+    assert tokenizer.decode(tokenizer.encode("mkV\nj")) == "MKVX"
     assert tokenizers.Tokenizer.from_file(str(tmp_path / "tokenizer.json")).encode("MKV").ids == tokenizer.encode("MKV")
     assert tokenizer.byte_lengths.tolist() == [1] * 25 + [0, 0]
     with pytest.raises(UsageError, match="',' is not a residue"):

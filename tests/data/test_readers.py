@@ -59,7 +59,7 @@ def test_parquet(tmp_path):
 @pytest.mark.parametrize(
     ("split", "expected"),
     [
-        ("file", ["\none two\n    three\n\n \nfour    five\nsix"]),
+        ("file", ["one two\n    three\n\n \nfour    five\nsix"]),
         ("paragraph", ["one two\n    three", "four    five\nsix"]),
         ("line", ["one two", "    three", "four    five", "six"]),
     ],
@@ -92,13 +92,13 @@ def test_long_documents_come_in_bounded_pieces_that_join_up(monkeypatch, seed):
         ("a.jsonl", b'{"text": null}\n', "line 1: the field 'text' is null"),
         ("a.jsonl", b'{"body": "a"}\n', r"line 1: there is no field 'text'.*\['body'\]"),
         ("a.jsonl", b'{"text": "\\ud83d"}\n', "line 1: .*surrogate"),
-        ("a.jsonl", b"[" * 100_000, "line 1: not valid JSON"),
+        ("a.jsonl", b"[" * 100_000, "line 1: the record is nested"),
         ("a.txt", b"one\ntwo\ncaf\xe9\n", r"a\.txt, line 3: this is not UTF-8"),
         ("a.txt", "text".encode("utf-16-le"), "not UTF-8"),
         ("a.jsonl.gz", gzip.compress(LINES.encode())[:-12], "cut short"),
         ("a.jsonl.zst", zstd.compress(LINES.encode())[:-5], "cut short"),
         ("a.parquet", b"not parquet at all", "not a readable Parquet"),
-        ("a.csv", b"a,b\n", r"format of .*a\.csv.*--format"),
+        ("a.xlsx", b"a,b\n", r"format of .*a\.xlsx.*--format"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )

@@ -16,7 +16,7 @@ from dlmjax import UsageError
 from dlmjax.cli.main import main
 from dlmjax.locks import locked
 from dlmjax.paths import as_path
-from dlmjax.training import resources
+from dlmjax.training import driver, resources
 from dlmjax.training.step import Trainer
 from dlmjax.workdir import checkpoints
 from dlmjax.workdir.board import Board
@@ -229,3 +229,17 @@ checkpoints._read = lambda folder, *rest: 1 / 0 if HOST and folder.name == "6" e
     assert (os.listdir(workdir / "damaged"), saved_steps(as_path(workdir))) == (["6"], [3, 6])
     assert "head" in (workdir / "checkpoints/6/seal.json").read_text()
     dlmjax.load(workdir)  # One host finds the sums that two took.
+
+
+def test_a_steps_validation_is_on_the_disk_before_its_save_begins(monkeypatch, corpus, workdir):
+    """A resume starts after the saved step, so a record that came later would be lost to a kill."""
+    found = []
+    monkeypatch.setattr(driver, "Validator", lambda run: validate)
+    monkeypatch.setattr(checkpoints.CheckpointWriter, "save", lambda *_: found.append(read_metrics(workdir)[-1]))
+
+    def validate(state, step, writer):
+        writer.write(step, {"valid/nelbo": 1.0})
+        return types.SimpleNamespace(summary="")
+
+    train(corpus, workdir, {"train.steps": 7, "eval.every": 7})
+    assert found == [{"step": 7, "valid/nelbo": 1.0}]

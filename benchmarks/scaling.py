@@ -1,0 +1,75 @@
+"""CPU time and peak memory of `prepare`, of the start of training and of `--help`, at a size and at ten times it."""
+
+import argparse
+import json
+import os
+import random
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+_TINY_RUN = {
+    "data": {"seq_len": 32},
+    "model": {"layers": 1, "width": 32},
+    "train": {"steps": 1},
+    "eval": {"every": 0},
+    "log": {"tensorboard": False},
+}
+
+
+def cost(*words: object) -> dict[str, float]:
+    """Runs the command. This process stays small, as a child's peak memory starts from its parent's."""
+    command = [sys.executable, "-m", "dlmjax", *map(str, words)]
+    environment = os.environ | {"DLMJAX_COMPILE_CACHE": "off"}
+    with subprocess.Popen(command, stdout=subprocess.DEVNULL, env=environment) as process:
+        _, status, usage = os.wait4(process.pid, 0)
+    if status:
+        raise SystemExit(f"{command} failed.")
+    return {"cpu_seconds": round(usage.ru_utime + usage.ru_stime, 2), "peak_megabytes": round(usage.ru_maxrss / 1e3)}
+
+
+def write_corpus(file: Path, megabytes: int) -> Path:
+    """Lines of about 1,000 characters of made-up words, and no blank line."""
+    rng = random.Random(0)
+    words = ["".join(rng.choices("abcdefghijklmnopqrstuvwxyz", k=rng.randint(2, 9))) for _ in range(5000)]
+    texts = [" ".join(rng.choices(words, k=154)) for _ in range(1000)]
+    block = "".join((json.dumps({"text": text}) if file.suffix == ".jsonl" else text) + "\n" for text in texts)
+    with file.open("w") as sink:
+        sink.writelines(block for _ in range(megabytes))
+    return file
+
+
+def compared(small: dict[str, float], large: dict[str, float]) -> dict[str, object]:
+    return {"small": small, "large": large, "ratio": {key: round(large[key] / small[key], 2) for key in small}}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--megabytes", type=int, default=20, help="the smaller corpus; a fifth of it for BPE")
+    megabytes = parser.parse_args().megabytes
+    figures: dict[str, object] = {"help": cost("--help"), "train_help": cost("train", "--help")}
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        cost("prepare", write_corpus(folder / "sample.jsonl", 1), "--out", folder / "bpe", "--tokenizer", "bpe:4096")
+        for trial, suffix, size, flags in (
+            ("jsonl", "jsonl", megabytes, []),
+            ("one_paragraph", "txt", megabytes, ["--split-text", "paragraph"]),
+            ("jsonl_bpe", "jsonl", max(1, megabytes // 5), ["--tokenizer", str(folder / "bpe")]),
+        ):
+            costs = []
+            for times in (1, 10):
+                corpus = write_corpus(folder / f"corpus.{suffix}", size * times)
+                costs.append(cost("prepare", corpus, "--out", folder / f"{trial}{times}", *flags))
+            figures[f"prepare_{trial}"] = compared(*costs)
+        (config := folder / "tiny.json").write_text(json.dumps(_TINY_RUN))
+        starts = (
+            cost("train", "--config", config, "--workdir", f"{store}.run", f"--config.data.train={store}")
+            for store in (folder / "jsonl1", folder / "jsonl10")
+        )
+        figures["train_one_step"] = compared(*starts)
+    print(json.dumps(figures, indent=2))
+
+
+if __name__ == "__main__":
+    main()
