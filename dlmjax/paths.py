@@ -15,7 +15,11 @@ PathLike = str | os.PathLike[str] | UPath
 
 
 def as_path(location: PathLike) -> UPath:
-    """Makes a local path absolute, and leaves an address as it is."""
+    """Makes a local path absolute, and leaves an address as it is.
+
+    >>> os.path.isabs(str(as_path("runs/a"))), str(as_path("memory://bucket/runs/a"))
+    (True, 'memory://bucket/runs/a')
+    """
     text = str(location)
     if "://" not in text or text.startswith("file://"):
         return UPath(os.path.abspath(os.path.expanduser(text.removeprefix("file://"))))

@@ -7,7 +7,8 @@ import pyarrow
 import pyarrow.parquet
 from upath import UPath
 
-from dlmjax.data.readers import json_lines, open_text, reading
+from dlmjax.data.json_records import json_lines
+from dlmjax.data.text import open_text, reading
 from dlmjax.errors import UsageError
 from dlmjax.paths import read_json
 

@@ -24,7 +24,7 @@ from dlmjax.data.store import TokenStore
 from dlmjax.data.tokenizer import Tokenizer
 from dlmjax.data.tokenizer_specs import byte_tokenizer, read_tokenizer, train_bpe
 from dlmjax.paths import as_path
-from tests.helpers import EOS, MASK, stories
+from tests.helpers import EOS, stories
 
 PAIRS = [('Café, "noir"; thé', "One\ntwo"), ("A\tB \u2028 C", "<|mask|> <|endoftext|>")]
 TOKENS = [token for prompt, response in PAIRS for token in (*prompt.encode(), *response.encode(), EOS)]
@@ -213,7 +213,7 @@ def test_prompts_from_a_pipe_are_too(monkeypatch, save, name):
 def test_a_special_tokens_spelling_stays_text_in_a_subword_corpus(save, store_of):
     tokenizer = train_bpe([PAIRS[1][1]] * 9, 300)
     found = tokens(store_of(save("a.txt", PAIRS[1][1]), tokenizer))
-    assert (found.index(tokenizer.eos_id), tokenizer.mask_id in found, MASK in TOKENS) == (len(found) - 1, False, False)
+    assert (found.index(tokenizer.eos_id), tokenizer.mask_id in found) == (len(found) - 1, False)
 
 
 @pytest.mark.parametrize(

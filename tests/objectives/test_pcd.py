@@ -135,6 +135,13 @@ def test_rows_with_nothing_to_score_add_zero(objective):
     assert not any(np.any(leaf) for leaf in jax.tree.leaves(gradient))
 
 
+def test_a_time_near_0_masks_nothing_and_adds_zero():
+    objective = objectives.masked(t_range=(1e-30, 1e-30))
+    loss, gradient = loss_and_gradient(objective, random_model(), make_batch([[(6, 0)], [(4, 0)]], 6))
+    assert loss == 0
+    assert not any(np.any(leaf) for leaf in jax.tree.leaves(gradient))
+
+
 @pytest.mark.parametrize(
     ("options", "message"),
     [

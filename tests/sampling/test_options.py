@@ -167,3 +167,9 @@ def test_the_default_length_is_what_fits():
 def test_contradictions_are_refused(attention, options, message):
     with pytest.raises(UsageError, match=message):
         language_model(Pattern(attention)).sample(**{"prompts": ["a"], **options})
+
+
+def test_a_prompt_that_spells_the_mask_or_eos_is_text():
+    prompt = "<|mask|><|endoftext|>"
+    as_text, as_bytes = PCD.sample([prompt, list(prompt.encode())], max_new_tokens=4, trace=True)
+    assert as_text == as_bytes

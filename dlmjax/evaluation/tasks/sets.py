@@ -5,7 +5,7 @@ from typing import Any
 
 from upath import UPath
 
-from dlmjax.data.readers import open_text, reading
+from dlmjax.data.text import open_text, reading
 from dlmjax.errors import UsageError
 from dlmjax.evaluation.records import Records, existing, read_records
 from dlmjax.paths import PathLike, as_path
