@@ -1,11 +1,12 @@
 """Loads presets and config files."""
 
 import collections
+import contextlib
 import functools
 import json
 import runpy
 import traceback
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,11 @@ from ml_collections import ConfigDict
 from dlmjax.config.parsing import default_tree
 from dlmjax.errors import UsageError, suggestion
 from dlmjax.paths import PathLike
+
+# A wheel carries the repository's configs/ inside this package.
+_PACKAGED = Path(__file__).parent / "presets"
+PRESET_FOLDER = _PACKAGED if _PACKAGED.is_dir() else Path(__file__).parents[2] / "configs"
+STUDY_FOLDER = "studies"
 
 
 def load_config(name: PathLike | None = None) -> ConfigDict:
@@ -34,10 +40,17 @@ def load_config(name: PathLike | None = None) -> ConfigDict:
 
 
 def presets() -> dict[str, Path]:
-    # A wheel carries the repository's configs/ inside this package.
-    packaged = Path(__file__).parent / "presets"
-    folder = packaged if packaged.is_dir() else Path(__file__).parents[2] / "configs"
-    return {file.relative_to(folder).with_suffix("").as_posix(): file for file in sorted(folder.rglob("*.py"))}
+    names = {file: file.relative_to(PRESET_FOLDER).with_suffix("") for file in sorted(PRESET_FOLDER.rglob("*.py"))}
+    return {name.as_posix(): file for file, name in names.items() if name.parts[0] != STUDY_FOLDER}
+
+
+def call_in_file(file: Path, function: str, result: str) -> Any:
+    """Runs a user's Python file, and calls one of its functions."""
+    with _faults_named(file):
+        namespace = runpy.run_path(str(file))
+        if function not in namespace:
+            raise UsageError(f"{file} must define {function}(), which returns {result}.")
+        return namespace[function]()
 
 
 def _find(name: str) -> Path:
@@ -49,21 +62,24 @@ def _find(name: str) -> Path:
     raise UsageError(f"The config {name} is neither a file nor a preset. {suggestion(name, known)}")
 
 
-def _read(file: Path) -> Mapping[str, Any]:
+@contextlib.contextmanager
+def _faults_named(file: Path) -> Iterator[None]:
     try:
-        if file.suffix.lower() == ".json":
-            config = json.loads(file.read_bytes(), object_pairs_hook=functools.partial(_without_repeats, file))
-        else:
-            namespace = runpy.run_path(str(file))
-            if "get_config" not in namespace:
-                raise UsageError(f"{file} must define get_config(), which returns the config.")
-            config = namespace["get_config"]()
+        yield
     except UsageError:
         raise
     except Exception as error:
         lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == str(file)]
         line = lines[-1] if lines else getattr(error, "lineno", 1)
         raise UsageError(f"{file}, line {line}: {type(error).__name__}: {error}") from error
+
+
+def _read(file: Path) -> Mapping[str, Any]:
+    if file.suffix.lower() == ".json":
+        with _faults_named(file):
+            config = json.loads(file.read_bytes(), object_pairs_hook=functools.partial(_without_repeats, file))
+    else:
+        config = call_in_file(file, "get_config", "the config")
     if not isinstance(config, ConfigDict | Mapping):
         raise UsageError(f"{file} gave {type(config).__name__}. It must give a ConfigDict or a dict.")
     return config.to_dict() if isinstance(config, ConfigDict) else config

@@ -41,13 +41,18 @@ def parse_settings(config: ConfigDict | Mapping[str, Any]) -> Settings:
         raise UsageError("\n".join(map(_explain, list(problems.values())[:5]))) from None
 
 
-def override(config: ConfigDict, key: str, text: str) -> None:
-    """Sets a key from the command line. The text is taken as it stands wherever the key accepts that."""
+def assign(config: ConfigDict, key: str, value: Any) -> None:
+    """Sets a dotted key."""
     if key not in flatten(default_tree()):
         raise UsageError(_unknown(key))
     *groups, name = key.split(".")
     for group in groups:
         config = config[group]
+    config[name] = value
+
+
+def override(config: ConfigDict, key: str, text: str) -> None:
+    """Sets a key from the command line. The text is taken as it stands wherever the key accepts that."""
     readings: list[Any] = [text]
     if text in ("None", "none", "null"):
         readings.insert(0, None)
@@ -58,7 +63,7 @@ def override(config: ConfigDict, key: str, text: str) -> None:
             readings.insert(0, [item.strip() for item in text[1:-1].split(",")])
     else:
         readings.insert(0 if isinstance(literal, list | tuple) else len(readings), literal)
-    config[name] = next((reading for reading in readings if _accepts(key, reading)), readings[0])
+    assign(config, key, next((reading for reading in readings if _accepts(key, reading)), readings[0]))
 
 
 def _accepts(key: str, value: Any) -> bool:
