@@ -10,7 +10,7 @@ import sys
 from collections.abc import Sequence
 
 import dlmjax
-from dlmjax.cli import bench, diagnose, evaluate, export, plan, prepare, sample, train, win_rate
+from dlmjax.cli import bench, diagnose, evaluate, export, plan, prepare, reproduce, sample, train, win_rate
 from dlmjax.cli.hosts import add_host_arguments, on_every_host
 from dlmjax.errors import TrainingDiverged, UsageError
 from dlmjax.parallel.cluster import keep_libtpu_local
@@ -24,10 +24,11 @@ _COMMANDS = {
     "diagnose": diagnose,
     "export": export,
     "plan": plan,
+    "reproduce": reproduce,
     "bench": bench,
 }
-_ON_MANY_HOSTS = ("train", "sample", "eval")
-_WITH_CONFIG = ("train", "plan")
+_ON_MANY_HOSTS = ("train", "sample", "eval", "reproduce")
+_WITH_CONFIG = ("train", "plan", "reproduce")
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -1,0 +1,48 @@
+"""Means over seeds, paired intervals against a baseline, and what they say of a paper's claim."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from dlmjax.evaluation.diagnostics.estimates import summarize
+
+
+class Difference(NamedTuple):
+    """A row less its baseline, seed by seed. One seed gives no interval."""
+
+    mean: float
+    low: float | None
+    high: float | None
+
+
+def by_seed(row: Mapping[str, Any], figure: str) -> dict[str, float]:
+    return {seed: figures[figure] for seed, figures in row["seeds"].items() if figures.get(figure) is not None}
+
+
+def mean_of(row: Mapping[str, Any], figure: str) -> float | None:
+    values = list(by_seed(row, figure).values())
+    return float(np.mean(values)) if values else None
+
+
+def difference(table: Mapping[str, Any], row: Mapping[str, Any]) -> Difference | None:
+    """Returns the mean difference in the primary figure with its 95% paired t-interval."""
+    baseline = next((other for other in table["rows"] if other["label"] == row["against"]), None)
+    if baseline is None:
+        return None
+    ours, theirs = (by_seed(one, table["primary"]) for one in (row, baseline))
+    paired = np.array([ours[seed] - theirs[seed] for seed in ours if seed in theirs])
+    if estimate := summarize(paired):
+        return Difference(estimate["mean"], estimate["low"], estimate["high"])
+    return Difference(float(paired[0]), None, None) if len(paired) else None
+
+
+def verdict(found: Difference | None, lower_is_better: bool) -> str:
+    """Judges the claim that a row beats its baseline.
+
+    >>> [verdict(Difference(0.5, low, 1.0), lower_is_better=False) for low in (0.1, -0.1, None)]
+    ['same direction', 'inconclusive', 'inconclusive']
+    """
+    if found is None or found.low is None or found.high is None or found.low <= 0 <= found.high:
+        return "inconclusive"
+    return "same direction" if (found.mean < 0) == lower_is_better else "opposite direction"

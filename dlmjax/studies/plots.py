@@ -1,0 +1,84 @@
+"""Draws a table's primary figure, with a dot for each seed."""
+
+import collections
+import io
+from collections.abc import Mapping
+from typing import Any
+
+import matplotlib
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+from dlmjax.studies.comparison import by_seed, mean_of
+from dlmjax.studies.tables import title_of
+
+# Labels are never read as mathematics, and the same results give the same file.
+_STYLE: Any = {"text.parse_math": False, "svg.fonttype": "none", "svg.hashsalt": "dlmjax", "font.size": 9}
+
+
+def plot(table: Mapping[str, Any], runs: Mapping[str, Any]) -> str:
+    """Returns an SVG."""
+    rows = [row for row in table["rows"] if by_seed(row, table["primary"])]
+    as_lines = any(row["x"] is not None for row in rows)
+    with matplotlib.rc_context(_STYLE):
+        size = (
+            6.0 + 4.0 * table["curves"],
+            max(2.8 * (as_lines or table["curves"]), 0.8 + 0.22 * len(rows) * (not as_lines)),
+        )
+        figure = Figure(size, layout="constrained")
+        panels = figure.subplots(1, 1 + table["curves"], squeeze=False)[0]
+        (_lines if as_lines else _dots)(panels[0], table, rows)
+        if table["curves"]:
+            _curves(panels[1], rows, runs)
+        for axes in panels:
+            axes.spines[["top", "right"]].set_visible(False)
+            axes.grid(alpha=0.25)
+        buffer = io.StringIO()
+        figure.savefig(buffer, format="svg", metadata={"Date": None, "Creator": None})
+    return buffer.getvalue()
+
+
+def _dots(axes: Axes, table: Mapping[str, Any], rows: list[Any]) -> None:
+    colours = {series: f"C{index}" for index, series in enumerate(dict.fromkeys(row["series"] for row in rows))}
+    for place, row in enumerate(rows):
+        values, colour = list(by_seed(row, table["primary"]).values()), colours[row["series"]]
+        axes.plot(values, [place] * len(values), "o", color=colour, alpha=0.5, markersize=4)
+        axes.plot(np.mean(values), place, "|", color=colour, markersize=11, markeredgewidth=2)
+    axes.set_yticks(range(len(rows)), [row["label"] for row in rows])
+    axes.set(ylim=(len(rows) - 0.5, -0.5), xlabel=_axis_title(table))
+
+
+def _lines(axes: Axes, table: Mapping[str, Any], rows: list[Any]) -> None:
+    series, primary = collections.defaultdict(list), table["primary"]
+    for row in rows:
+        series[row["series"]].append(row)
+    for index, (name, members) in enumerate(series.items()):
+        placed = sorted((row for row in members if row["x"] is not None), key=lambda row: row["x"])
+        if not placed:
+            axes.axhline(mean_of(members[0], primary) or 0, color=f"C{index}", linestyle=":", label=name)
+            continue
+        means = [mean_of(row, primary) or 0 for row in placed]
+        axes.plot([row["x"] for row in placed], means, color=f"C{index}", marker="_", label=name)
+        dots = [(row["x"], value) for row in placed for value in by_seed(row, primary).values()]
+        axes.plot(*zip(*dots, strict=True), "o", color=f"C{index}", alpha=0.4, markersize=3)
+    axes.set(xlabel=table["x_label"], ylabel=_axis_title(table))
+    axes.legend(frameon=False)
+
+
+def _curves(axes: Axes, rows: list[Any], runs: Mapping[str, Any]) -> None:
+    curves: dict[str, dict[str, Any]] = collections.defaultdict(dict)
+    for row in rows:
+        own = (figures["run"] for figures in row["seeds"].values())
+        curves[row["series"]] |= {name: runs[name]["curve"] for name in own if "curve" in runs[name]}
+    for index, (name, by_run) in enumerate(curves.items()):
+        if by_run:
+            steps, bounds = np.mean(list(by_run.values()), axis=0).T
+            axes.plot(steps, bounds, color=f"C{index}", marker=".", label=name)
+    axes.set(xlabel="step", ylabel="validation bound")
+    if axes.lines:
+        axes.legend(frameon=False)
+
+
+def _axis_title(table: Mapping[str, Any]) -> str:
+    return f"{title_of(table['primary'])} ({'lower' if table['lower_is_better'] else 'higher'} is better)"

@@ -1,0 +1,123 @@
+"""Runs a study from its checks to its tables."""
+
+import dataclasses
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from upath import UPath
+
+from dlmjax.display.console import Terminal
+from dlmjax.errors import UsageError
+from dlmjax.parallel import hosts
+from dlmjax.paths import write_json, write_whole
+from dlmjax.studies import measures, tables
+from dlmjax.studies.configs import Configs, changed_keys
+from dlmjax.studies.data import DataFolder
+from dlmjax.studies.ledger import Unfinished
+from dlmjax.studies.plots import plot
+from dlmjax.studies.results import Results, gather, measures_of
+from dlmjax.studies.runner import Runner, pick
+from dlmjax.studies.spec import Measure, Study, Table, plain, require_known
+from dlmjax.workdir.record import check_location
+
+
+class Reproduction:
+    """The part of a study that one command asks for: some tables or all but the optional, and some arms or all."""
+
+    def __init__(
+        self, configs: Configs, data_dir: UPath, workdir: UPath, only_tables: Sequence[str], only_arms: Sequence[str]
+    ) -> None:
+        self._configs, self._workdir, self._data = configs, workdir, DataFolder(data_dir, workdir / "data")
+        study = configs.study
+        self._tables = {
+            name: dataclasses.replace(table, seeds=1) if configs.trial else table
+            for name, table in study.tables.items()
+        }
+        for name in only_tables:
+            require_known(name, study.tables, "The table")
+        self._chosen = [self._tables[name] for name in only_tables] or [
+            table for table in self._tables.values() if not table.optional
+        ]
+        shown = list(dict.fromkeys(row.arm for table in self._chosen for row in table.rows))
+        for name in only_arms:
+            require_known(name, shown, "Among those tables' rows, the arm")
+        self.arms = list(only_arms) or shown
+        check_location(workdir)
+        if workdir.is_file():
+            raise UsageError(f"The workdir {workdir} is a file. Give a folder.")
+        for measure in self._measures():
+            measures.check(measure)
+        self.configs = {arm: configs.of(arm) for arm in _with_sources(study, self.arms)}
+
+    def inputs(self) -> Iterator[Mapping[str, Any]]:
+        """Yields every group of settings that may name a file."""
+        yield from map(changed_keys, self.configs.values())
+        yield from (plain(measure.arguments) for measure in self._measures())
+
+    def write_configs(self) -> UPath:
+        """Writes each arm's config for `dlmjax plan`. One that follows another arm gets no start."""
+        folder = self._workdir / "configs"
+        folder.mkdir(parents=True, exist_ok=True)
+        for arm, config in self.configs.items():
+            tree = config.to_dict()
+            tree["objective"].pop("custom")
+            write_json(folder / f"{arm}.json", tree)
+        return folder
+
+    def work(self, terminal: Terminal, mend: str) -> None:
+        """Goes table by table, so that the first is whole early."""
+        for values in self.inputs():
+            self._data.require(values, mend)
+        runner = Runner(self._configs, self._data, self._workdir, terminal, working=True)
+        for table in self._chosen:
+            for seed, row in _by_model(table, self.arms):
+                try:
+                    figures = runner.figures(row.arm, seed, row.measures)
+                except Unfinished as waiting:
+                    terminal.say(str(waiting))
+                    continue
+                for name in (table.primary.figure, *table.also):
+                    pick(figures, name)
+
+    def report(self, heading: Mapping[str, Any]) -> Results:
+        """Writes the tables of whatever is finished, by this command or by others."""
+        reader = Runner(self._configs, self._data, self._workdir, Terminal(quiet=True), working=False)
+        results = gather(reader, self._tables, heading)
+        hosts.from_leader(lambda: write_report(results, self._workdir))
+        return results
+
+    def _measures(self) -> list[Measure]:
+        study = self._configs.study
+        tunings = (study.inherited(arm, "tuning") for arm in _with_sources(study, self.arms))
+        return [tuning[0] for tuning in tunings if tuning] + [
+            measure
+            for table in self._chosen
+            for measure in measures_of(
+                dataclasses.replace(table, rows=[row for row in table.rows if row.arm in self.arms])
+            )
+        ]
+
+
+def write_report(results: Results, folder: UPath) -> None:
+    folder.mkdir(parents=True, exist_ok=True)
+    write_json(folder / "results.json", results)
+    texts = {"md": tables.markdown, "tex": tables.latex, "csv": tables.comma_separated}
+    for ending, render in texts.items():
+        write_whole(folder / f"results.{ending}", render(results))  # type: ignore[operator]
+    for name, table in results["tables"].items():
+        if any(row["seeds"] for row in table["rows"]):
+            write_whole(folder / f"{name}.svg", plot(table, results["runs"]))
+
+
+def _by_model(table: Table, arms: Sequence[str]) -> list[tuple[int, Any]]:
+    """Keeps a model's rows together, so that it is loaded once."""
+    return [(seed, row) for arm in arms for seed in range(table.seeds) for row in table.rows if row.arm == arm]
+
+
+def _with_sources(study: Study, arms: Sequence[str]) -> list[str]:
+    """Adds the arms that must be trained first, for their weights or their rate."""
+    found: list[str] = []
+    for arm in arms:
+        sources = {study.inherited(arm, "after"), study.tuned_arm(arm)} - {None, arm}
+        found += [*_with_sources(study, sorted(sources)), arm]  # type: ignore[type-var, arg-type]
+    return list(dict.fromkeys(found))

@@ -1,0 +1,151 @@
+"""Tunes, trains and scores a study's arms, each piece once."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from ml_collections import ConfigDict
+from upath import UPath
+
+from dlmjax.config.parsing import assign, parse_settings
+from dlmjax.data.datasets import raw_corpora
+from dlmjax.data.tokenizer_specs import is_trained, make_tokenizer
+from dlmjax.display.console import Terminal
+from dlmjax.errors import TrainingDiverged, UsageError, suggestion
+from dlmjax.parallel import hosts
+from dlmjax.studies import measures
+from dlmjax.studies.configs import Configs, changed_keys, identity
+from dlmjax.studies.data import DataFolder
+from dlmjax.studies.ledger import Entry, Ledger
+from dlmjax.studies.spec import Goal, Measure, lowest, plain
+from dlmjax.studies.trained import Trained, training_figures
+from dlmjax.training.corpora import find_sources
+from dlmjax.training.driver import run_training
+
+_DEFAULT_TUNING = Measure("bound"), lowest("nelbo")
+
+
+@dataclasses.dataclass(frozen=True)
+class Run:
+    name: str
+    label: str
+    entry: Entry
+
+
+class Runner:
+    """Without `working` it only gathers what is finished, and raises `Unfinished` for the rest."""
+
+    def __init__(self, configs: Configs, data: DataFolder, workdir: UPath, terminal: Terminal, working: bool) -> None:
+        self.study, self.ledger = configs.study, Ledger(workdir / "done", working, terminal.say)
+        self._configs, self._data, self._workdir = configs, data, workdir
+        self._trained = functools.lru_cache(maxsize=1)(Trained)
+        self.sweeps: dict[str, dict[str, Any]] = {}
+
+    def figures(self, arm: str, seed: int, asked: Sequence[Measure]) -> dict[str, float | None]:
+        """Returns the run's training figures and those of the measures. A run that diverged has none."""
+        run = self.run(arm, seed)
+        scores = [run.entry["figures"], *(self._score(run, measure) for measure in asked)]
+        return {name: value for figures in scores for name, value in figures.items()}
+
+    def run(self, arm: str, seed: int) -> Run:
+        tuned = self.study.tuned_arm(arm)
+        return self._train(arm, seed, self._best_rate(tuned) if tuned else None)
+
+    def _best_rate(self, arm: str) -> float:
+        rates = self.study.arms[arm].rates
+        if self._configs.trial or len(rates) == 1:
+            return rates[len(rates) // 2]
+        if arm not in self.sweeps:
+            measure, goal = self.study.inherited(arm, "tuning") or _DEFAULT_TUNING
+            scores = [pick(self._score(self._train(arm, 0, rate), measure), goal.figure) for rate in rates]
+            self.sweeps[arm] = {"figure": goal.figure, "rates": list(rates), "scores": scores}
+            self.sweeps[arm]["chosen"] = _best(arm, rates, scores, goal)
+        return self.sweeps[arm]["chosen"]
+
+    def _train(self, arm: str, seed: int, rate: float | None) -> Run:
+        config, after = self._configs.of(arm, seed, rate), self.study.inherited(arm, "after")
+        settings, parent = changed_keys(config), self.run(after, seed) if after else None
+        name = f"{arm}/seed{seed}-{identity(settings, parent and parent.name, self._data.stamp(settings))}"
+        label = f"{arm}, seed {seed}, rate {config.optimizer.learning_rate:g}"
+
+        def train() -> Entry:
+            entry = {"arm": arm, "seed": seed, "config": settings, "after": parent and parent.name}
+            if parent and not parent.entry["figures"]:
+                return entry | {"figures": {}, "diverged": f"{parent.label} diverged."}
+            try:
+                run_training(self._located(config, settings, parent), self._folder(name), None, self._training_log)
+            except TrainingDiverged as error:
+                return entry | {"figures": {}, "diverged": str(error)}
+            return entry | hosts.from_leader(lambda: training_figures(self._folder(name)))
+
+        self._tokenizer(config, parent)  # Outside the run's own entry, so that its time counts once.
+        return Run(name, label, self.ledger.once(name, f"Training {label}", train))
+
+    def _score(self, run: Run, measure: Measure) -> dict[str, float | None]:
+        if not run.entry["figures"]:
+            return {}
+        arguments = plain(measure.arguments)
+        arguments = measures.for_trial(arguments) if self._configs.trial else arguments
+
+        def score() -> Entry:
+            trained = self._trained(self._folder(run.name), self._workdir / "stores")
+            figures = measures.function_of(measure)(trained, **self._data.located(arguments))
+            numbers = {name: _finite(value) for name, value in figures.items()}
+            return {"measure": measure.name, "arguments": arguments, "figures": numbers}
+
+        name = f"{run.name}.{measure.name}-{identity(arguments, self._data.stamp(arguments))}"
+        return self.ledger.once(name, f"Scoring {run.label}: {measures.describe(measure)}", score)["figures"]
+
+    def _located(self, config: ConfigDict, settings: dict[str, Any], parent: Run | None) -> ConfigDict:
+        config.data.tokenizer = self._tokenizer(config, parent)
+        for key, value in self._data.located(settings).items():
+            if value != settings[key]:
+                assign(config, key, value)
+        config.data.cache_dir = config.data.cache_dir or str(self._workdir / "stores")
+        if parent:
+            config.init_from = str(self._folder(parent.name))
+        return config
+
+    def _tokenizer(self, config: ConfigDict, parent: Run | None) -> str | None:
+        """Trains a tokenizer once for all the runs on one corpus."""
+        spec = None if parent else config.data.tokenizer
+        if not spec or not is_trained(str(spec)) or config.init_from:
+            return spec
+        data = {key: value for key, value in changed_keys(config).items() if key.startswith("data.")}
+        name = f"tokenizers/{identity(data, self._data.stamp(data))}"
+
+        def save() -> None:
+            train = self._data.located({"train": config.data.train})
+            sources, _ = find_sources(parse_settings({"data": config.data.to_dict() | train | {"valid": ()}}).data, str)
+            (self._workdir / name).mkdir(parents=True, exist_ok=True)
+            make_tokenizer(spec, raw_corpora(sources)).save(self._workdir / name)
+
+        self.ledger.once(name, f"Training the tokenizer {spec}", lambda: hosts.from_leader(save, patient=True) or {})
+        return str(self._workdir / name)
+
+    def _folder(self, name: str) -> UPath:
+        return self._workdir / "runs" / name
+
+    @property
+    def _training_log(self) -> Terminal:
+        return Terminal(quiet=self._configs.trial)
+
+
+def pick(figures: dict[str, float | None], name: str) -> float | None:
+    """A run that diverged has no figures at all, and any other must have this one."""
+    if figures and name not in figures:
+        raise UsageError(f"No measure gave the figure {name!r}. {suggestion(name, figures)}")
+    return figures.get(name)
+
+
+def _best(arm: str, rates: Sequence[float], scores: Sequence[float | None], goal: Goal) -> float:
+    known = {rate: score for rate, score in zip(rates, scores, strict=True) if score is not None}
+    if not known:
+        raise UsageError(f"The arm {arm} diverged at each of the rates {list(rates)}. Give it lower ones.")
+    return (min if goal.lower_is_better else max)(known, key=known.__getitem__)
+
+
+def _finite(value: float | None) -> float | None:
+    return None if value is None or not math.isfinite(value) else float(f"{value:.7g}")
