@@ -3,6 +3,7 @@
 import argparse
 import shlex
 from pathlib import Path
+from typing import Any
 
 from dlmjax.cli.common import add_json_argument, print_json
 
@@ -29,20 +30,36 @@ def run(args: argparse.Namespace) -> None:
 
     study, name, terminal = load_study(args.study, args.scale), Path(args.study).stem, Terminal()
 
+    from dlmjax.parallel import hosts
     from dlmjax.parallel.compile_cache import use_compile_cache
     from dlmjax.studies.configs import Configs
+    from dlmjax.studies.fetch import fetch
     from dlmjax.studies.reproduce import Reproduction
     from dlmjax.studies.tables import markdown
 
     data_dir, workdir = as_path(args.data_dir), as_path(args.workdir or f"runs/{name}-{args.scale}")
     job = Reproduction(Configs(study, args.overrides, args.trial), data_dir, workdir, args.table, args.arm)
+    if args.fetch:
+        hosts.from_leader(lambda: fetch(job.files, data_dir, terminal.say), patient=True)
+    if args.dry_run:
+        outline = hosts.from_leader(job.outline)
+        print_json(outline) if args.json else print(printable(_describe(outline)))
+        return
     use_compile_cache()
-    job.work(terminal, "Name the data's folder with --data-dir, or add --fetch. docs/studies.md lists the sets.")
+    job.work(terminal)
     flags = [f"--config.{key}={value}" for key, value in args.overrides] + ["--trial"] * args.trial
     command = shlex.join(["dlmjax", "reproduce", args.study, "--scale", args.scale, *flags])
     results = job.report({"study": name, "scale": args.scale, "trial": args.trial, "command": command})
-    if args.json:
-        print_json(results)
-    else:
-        print(printable(markdown(results)))
+    print_json(results) if args.json else print(printable(markdown(results)))
     terminal.say(f"Wrote results.md, .tex, .csv and .json, and the plots, to {workdir}.")
+
+
+def _describe(outline: dict[str, Any]) -> str:
+    lines = [
+        f"{key}: {' '.join(outline[key])}" for key in ("tables", "optional_tables", "arms", "files") if outline[key]
+    ]
+    for owner, marked in outline["published"].items():
+        lines.append(f"published, in {owner}: {', '.join(f'{key}={values[0]}' for key, values in marked.items())}")
+    lines.append("Every other value is ours. To check an arm against a cluster:")
+    config, topology = outline["configs"][outline["arms"][0]], outline["topology"] or "v5e-8"
+    return "\n".join([*lines, "  " + shlex.join(["dlmjax", "plan", "--config", config, "--topology", topology])])

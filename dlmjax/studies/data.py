@@ -1,7 +1,8 @@
 """Finds the files that a study names under `--data-dir`."""
 
+import hashlib
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from upath import UPath
@@ -10,7 +11,10 @@ from dlmjax.errors import UsageError
 from dlmjax.parallel import hosts
 from dlmjax.paths import write_whole
 from dlmjax.studies.derived import DERIVED
+from dlmjax.studies.fetch import PUBLICATIONS
 from dlmjax.studies.spec import DATA
+
+_LARGEST_HASHED = 1 << 28
 
 
 class DataFolder:
@@ -19,13 +23,29 @@ class DataFolder:
     def __init__(self, root: UPath, scratch: UPath) -> None:
         self._root, self._scratch = root, scratch
 
-    def require(self, values: Mapping[str, Any], mend: str) -> None:
-        if missing := [path for path in map(self._source, named_files(values)) if not path.exists()]:
-            raise UsageError(f"{missing[0]} is missing. {mend}")
+    def require(self, names: Iterable[str]) -> None:
+        if missing := [name for name in names if not (self._root / name).exists()]:
+            mend = "add --fetch" if set(missing) <= PUBLICATIONS.keys() else "see docs/studies.md for what goes there"
+            raise UsageError(
+                f"{self._root} lacks {', '.join(missing)}. Name another folder with --data-dir, or {mend}."
+            )
+
+    def sources(self, groups: Iterable[Mapping[str, Any]]) -> list[str]:
+        """Lists what the folder must hold for these settings."""
+        return sorted({_source_of(name) for values in groups for name in _named_files(values)})
+
+    def hashes(self, names: Iterable[str]) -> dict[str, str]:
+        """Returns each file's SHA-256. A large one is known by the hash of its tokens, which each run keeps."""
+        paths = {name: self._root / name for name in names}
+        return {
+            name: hashlib.sha256(path.read_bytes()).hexdigest()
+            for name, path in paths.items()
+            if path.is_file() and path.stat().st_size < _LARGEST_HASHED
+        }
 
     def stamp(self, values: Mapping[str, Any]) -> list[int]:
         """The files' sizes: the same on every copy, and other for nearly any other data."""
-        return [path.stat().st_size for path in map(self._source, named_files(values)) if path.is_file()]
+        return [path.stat().st_size for path in map(self._source, _named_files(values)) if path.is_file()]
 
     def located(self, values: Mapping[str, Any]) -> dict[str, Any]:
         return {key: self._locate(value) for key, value in values.items()}
@@ -44,10 +64,14 @@ class DataFolder:
         return str(path)
 
     def _source(self, name: str) -> UPath:
-        return self._root / (DERIVED[name].source if name in DERIVED else name)
+        return self._root / _source_of(name)
 
 
-def named_files(values: Mapping[str, Any]) -> Iterator[str]:
+def _source_of(name: str) -> str:
+    return DERIVED[name].source if name in DERIVED else name
+
+
+def _named_files(values: Mapping[str, Any]) -> Iterator[str]:
     for value in values.values():
         for item in value if isinstance(value, list | tuple) else [value]:
             if isinstance(item, str) and item.startswith(DATA):

@@ -1,11 +1,12 @@
 """Runs a study from its checks to its tables."""
 
 import dataclasses
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from upath import UPath
 
+from dlmjax.config.parsing import parse_settings
 from dlmjax.display.console import Terminal
 from dlmjax.errors import UsageError
 from dlmjax.parallel import hosts
@@ -15,7 +16,7 @@ from dlmjax.studies.configs import Configs, changed_keys
 from dlmjax.studies.data import DataFolder
 from dlmjax.studies.ledger import Unfinished
 from dlmjax.studies.plots import plot
-from dlmjax.studies.results import Results, gather, measures_of
+from dlmjax.studies.results import Results, gather, measures_of, published_values
 from dlmjax.studies.runner import Runner, pick
 from dlmjax.studies.spec import Measure, Study, Table, plain, require_known
 from dlmjax.workdir.record import check_location
@@ -49,25 +50,31 @@ class Reproduction:
             measures.check(measure)
         self.configs = {arm: configs.of(arm) for arm in _with_sources(study, self.arms)}
 
-    def inputs(self) -> Iterator[Mapping[str, Any]]:
-        """Yields every group of settings that may name a file."""
-        yield from map(changed_keys, self.configs.values())
-        yield from (plain(measure.arguments) for measure in self._measures())
+    @property
+    def files(self) -> list[str]:
+        """What the data's folder must hold."""
+        arguments = (plain(measure.arguments) for measure in self._measures())
+        return self._data.sources([*map(changed_keys, self.configs.values()), *arguments])
 
-    def write_configs(self) -> UPath:
-        """Writes each arm's config for `dlmjax plan`. One that follows another arm gets no start."""
-        folder = self._workdir / "configs"
+    def outline(self) -> dict[str, Any]:
+        """Says what there is to do, and writes each arm's config for `dlmjax plan`, without its start or its rate."""
+        study, folder = self._configs.study, self._workdir / "configs"
         folder.mkdir(parents=True, exist_ok=True)
         for arm, config in self.configs.items():
-            tree = config.to_dict()
-            tree["objective"].pop("custom")
-            write_json(folder / f"{arm}.json", tree)
-        return folder
+            write_json(folder / f"{arm}.json", parse_settings(config).model_dump(mode="json"))
+        return {
+            "tables": [name for name, table in study.tables.items() if not table.optional],
+            "optional_tables": [name for name, table in study.tables.items() if table.optional],
+            "arms": self.arms,
+            "files": self.files,
+            "published": published_values(study),
+            "configs": {arm: str(folder / f"{arm}.json") for arm in self.configs},
+            "topology": study.topology,
+        }
 
-    def work(self, terminal: Terminal, mend: str) -> None:
+    def work(self, terminal: Terminal) -> None:
         """Goes table by table, so that the first is whole early."""
-        for values in self.inputs():
-            self._data.require(values, mend)
+        self._data.require(self.files)
         runner = Runner(self._configs, self._data, self._workdir, terminal, working=True)
         for table in self._chosen:
             for seed, row in _by_model(table, self.arms):
@@ -83,6 +90,8 @@ class Reproduction:
         """Writes the tables of whatever is finished, by this command or by others."""
         reader = Runner(self._configs, self._data, self._workdir, Terminal(quiet=True), working=False)
         results = gather(reader, self._tables, heading)
+        measured = (one for table in results["tables"].values() for row in table["rows"] for one in row["measures"])
+        results["data_sha256"] = self._data.hashes(self._data.sources([*results["arms"].values(), *measured]))
         hosts.from_leader(lambda: write_report(results, self._workdir))
         return results
 
@@ -101,9 +110,9 @@ class Reproduction:
 def write_report(results: Results, folder: UPath) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     write_json(folder / "results.json", results)
-    texts = {"md": tables.markdown, "tex": tables.latex, "csv": tables.comma_separated}
-    for ending, render in texts.items():
-        write_whole(folder / f"results.{ending}", render(results))  # type: ignore[operator]
+    write_whole(folder / "results.md", tables.markdown(results) + tables.settings(results))
+    write_whole(folder / "results.tex", tables.latex(results))
+    write_whole(folder / "results.csv", tables.comma_separated(results))
     for name, table in results["tables"].items():
         if any(row["seeds"] for row in table["rows"]):
             write_whole(folder / f"{name}.svg", plot(table, results["runs"]))

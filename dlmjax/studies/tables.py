@@ -9,6 +9,7 @@ from typing import Any
 
 from dlmjax.studies.comparison import Difference, by_seed, difference, mean_of, verdict
 from dlmjax.studies.results import Results
+from dlmjax.studies.spec import DATA
 
 Grid = list[list[str]]
 
@@ -72,6 +73,19 @@ def markdown(results: Results, level: int = 1, plots: str = "") -> str:
     if results["tuning"]:
         parts += [f"{'#' * (level + 1)} Learning rates", markdown_grid(_tuning(results["tuning"]))]
     return "\n\n".join(parts) + "\n"
+
+
+def settings(results: Results) -> str:
+    """Lists the values that are marked as the authors' own."""
+    lines = [
+        [owner, key, ", ".join(str(value).replace(DATA, "") for value in values)]
+        for owner, marked in results["published"].items()
+        for key, values in marked.items()
+    ]
+    if not lines:
+        return "\n## Settings\n\nNone is marked as published. results.json has them all.\n"
+    table = markdown_grid([["arm or measure", "setting", "published value"], *lines])
+    return f"\n## Settings\n\nThese are published, and every other in results.json is ours.\n\n{table}\n"
 
 
 def markdown_grid(lines: Grid) -> str:

@@ -1,0 +1,103 @@
+import gzip
+import io
+import json
+import zipfile
+
+import pytest
+
+from dlmjax.errors import UsageError
+from dlmjax.paths import as_path
+from dlmjax.studies import fetch
+from dlmjax.studies.configs import Configs
+from dlmjax.studies.data import DataFolder
+from dlmjax.studies.files import built_in_studies, load_study
+from dlmjax.studies.reproduce import Reproduction
+from dlmjax.studies.spec import in_data
+
+
+def fetched(monkeypatch, folder, name, content):
+    monkeypatch.setattr(fetch, "_download", lambda url: content)
+    fetch.fetch([name], as_path(folder), lambda line: None)
+    return [json.loads(line) for line in gzip.decompress((folder / name).read_bytes()).splitlines()]
+
+
+def fairytales():
+    buffer, root = io.BytesIO(), "FairytaleQAData-0/data-by-train-split"
+    with zipfile.ZipFile(buffer, "w") as archive:
+        for split, story in (("val", "fox"), ("test", "owl")):
+            archive.writestr(
+                f"{root}/section-stories/all/{story}-story.csv", 'section,text\n1,One.\n2,"Two,\n  too."\n'
+            )
+            archive.writestr(
+                f"{root}/questions/{split}/{story}-questions.csv", f'cor_section,question\n"1, 2",{story}?\n'
+            )
+    return buffer.getvalue()
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "records"),
+    [
+        (
+            "seq2seq/e2e.test.jsonl.gz",
+            'mr,ref\r\n"name[Inn], customer rating[low]","Inn, £5."\r\n'.encode(),
+            [
+                {
+                    "prompt": "name[Inn], customer rating[low]",
+                    "response": "Inn, £5.",
+                    "attributes": {"name": "Inn", "customer rating": "low"},
+                }
+            ],
+        ),
+        (
+            "seq2seq/wikisplit.tune.jsonl.gz",
+            b"a and b .\ta . <::::> b .\n",
+            [{"prompt": "a and b .", "response": "a . b ."}],
+        ),
+        ("seq2seq/fairytaleqa.valid.jsonl.gz", fairytales(), [{"prompt": "One. Two, too.", "response": "fox?"}]),
+        (
+            "text/tinystories.valid.jsonl.gz",
+            b"d.\n<|endoftext|>\nOnce.\nEnd.\n<|endoftext|>\n",
+            [{"text": "Once.\nEnd."}],
+        ),
+    ],
+    ids=["e2e", "wikisplit", "fairytaleqa", "tinystories"],
+)
+def test_a_publishers_file_becomes_records(monkeypatch, tmp_path, name, content, records):
+    assert fetched(monkeypatch, tmp_path, name, content) == records
+    assert fetched(monkeypatch, tmp_path, name, b"not asked for again") == records
+
+
+@pytest.mark.parametrize("name", ["seq2seq/e2e.test.jsonl.gz", "protein/ecoli_k12.fasta.gz"])
+def test_an_error_page_is_not_kept_as_data(monkeypatch, tmp_path, name):
+    with pytest.raises(UsageError, match=f"Cannot make .*{name} from https://"):
+        fetched(monkeypatch, tmp_path, name, b"<html>\nGone\n</html>")
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("name", built_in_studies())
+def test_every_laptop_file_can_be_fetched(name, tmp_path):
+    study = load_study(name, "laptop")
+    files = Reproduction(Configs(study), as_path(tmp_path), as_path(tmp_path), list(study.tables), []).files
+    assert files
+    assert set(files) <= fetch.PUBLICATIONS.keys()
+
+
+def derived(folder, source, records, name):
+    (folder / source).parent.mkdir(exist_ok=True)
+    (folder / source).write_bytes(gzip.compress("\n".join(map(json.dumps, records)).encode()))
+    path = DataFolder(as_path(folder), as_path(folder / "scratch")).located({"data": in_data(name)})["data"]
+    return [tuple(json.loads(line).values()) for line in as_path(path).read_text().splitlines()]
+
+
+@pytest.mark.parametrize(("split", "pairs"), [("train", ["ab", "bc", "ca"]), ("test", ["ab", "ac"])])
+def test_paraphrases_pair_different_responses_to_one_prompt(tmp_path, split, pairs):
+    records = [{"prompt": prompt, "response": text} for prompt, text in ("pa", "qz", "pb", "pa", "pc")]
+    found = derived(tmp_path, f"seq2seq/e2e.{split}.jsonl.gz", records, f"derived/paraphrases.{split}.jsonl")
+    assert found == list(map(tuple, pairs))
+
+
+def test_a_story_is_in_one_split_only(tmp_path):
+    records = [{"text": f'Tale {number}. "Hi!" said Al. "Go!" He went.\nEnd. Left over.'} for number in range(2)]
+    for split, number in (("valid", 0), ("train", 1)):
+        found = derived(tmp_path, "text/tinystories.train.jsonl.gz", records, f"derived/stories.{split}.jsonl")
+        assert found == [(f"Tale {number}.", ' "Hi!" said Al. "Go!" He went. End.')]

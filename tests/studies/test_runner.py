@@ -1,0 +1,188 @@
+"""The runner's decisions. Training is replaced by a record of what was asked for, but in test_studies.py."""
+
+import json
+import threading
+
+import pytest
+
+from dlmjax.cli.main import main
+from dlmjax.errors import TrainingDiverged
+from dlmjax.paths import as_path
+from dlmjax.studies import runner
+from dlmjax.studies.ledger import Ledger
+
+STUDY = """
+import json, math
+from dlmjax.studies import *
+
+def distance(trained, best, split):
+    config = json.loads((trained / "asked.json").read_text())
+    return {"loss": abs(math.log10(config["optimizer"]["learning_rate"] / best)) + config["seed"] % 1000}
+
+def laptop():
+    valid, test = Measure(distance, best=0.01, split="valid"), Measure(distance, best=0.1, split="test")
+    config = {"data.train": in_data("a.txt"), "train.steps": published(7)}
+    arms = {
+        "base": Arm(config, rates=(0.001, 0.01, 0.1), tuning=(valid, lowest("loss"))),
+        "other": Arm({"objective.name": "ar"}, like="base"),
+        "later": Arm({"optimizer.learning_rate": 0.1}, like="base", after="base"),
+        "extra": Arm({"data.train": in_data("absent.txt")}),
+    }
+    rows = [Row(name, name, [test], claimed=True) for name in ("base", "other", "later")]
+    tables = {
+        "main": Table(title="Main", rows=rows, primary=lowest("loss"), seeds=2),
+        "more": Table(title="More", rows=[Row("extra", "extra", [test])], primary=lowest("loss"), optional=True),
+    }
+    return Study(title="Mine", claim="It helps.", arms=arms, tables=tables)
+"""
+
+
+class Bench:
+    def __init__(self, folder, monkeypatch, capsys):
+        self.folder, self.capsys, self.asked, self.fault = folder, capsys, [], lambda config: None
+        (folder / "a.txt").write_text("text")
+        self.write()
+        monkeypatch.setattr(runner, "run_training", self._train)
+        monkeypatch.setattr(runner, "training_figures", lambda workdir: {"figures": {"steps": 7}})
+        monkeypatch.setattr(runner, "Trained", lambda workdir, stores: workdir)
+
+    def write(self, old="", new=""):
+        assert old in STUDY
+        (self.folder / "mine.py").write_text(STUDY.replace(old, new, 1))
+
+    def run(self, *flags, status=0):
+        self.asked.clear()
+        places = ["--data-dir", str(self.folder), "--workdir", str(self.folder / "work")]
+        assert main(["reproduce", str(self.folder / "mine.py"), *places, "--json", *flags]) == status
+        out, err = self.capsys.readouterr()
+        return err if status else json.loads(out)
+
+    def _train(self, config, workdir, objective, terminal):
+        self.fault(config)
+        workdir.mkdir(parents=True, exist_ok=True)
+        (workdir / "asked.json").write_text(config.to_json())
+        self.asked.append((workdir.parent.name, config.seed, config.optimizer.learning_rate))
+
+
+@pytest.fixture
+def bench(tmp_path, monkeypatch, capsys):
+    return Bench(tmp_path, monkeypatch, capsys)
+
+
+def losses(results):
+    rows = results["tables"]["main"]["rows"]
+    return {row["label"]: [figures["loss"] for figures in row["seeds"].values()] for row in rows}
+
+
+def test_rates_are_chosen_on_validation_and_the_first_seed_and_are_handed_on(bench):
+    results = bench.run()
+    assert bench.asked == [
+        *(("base", 0, rate) for rate in (0.001, 0.01, 0.1)),
+        ("base", 1, 0.01),
+        *(("other", seed, 0.01) for seed in (0, 1)),
+        *(("later", seed, 0.1) for seed in (1000, 1001)),
+    ]
+    assert losses(results) == {"base": [1, 2], "other": [1, 2], "later": [0, 1]}
+    assert results["tuning"]["base"] == {
+        "figure": "loss",
+        "rates": [0.001, 0.01, 0.1],
+        "scores": [1, 0, 1],
+        "chosen": 0.01,
+    }
+    assert results["published"] == {"base": {"train.steps": [7]}}
+    assert list(results["tables"]) == ["main"]
+    assert results["data_sha256"]["a.txt"].startswith("982d9e3eb996f559")  # printf text | sha256sum
+    runs = bench.folder / "work" / "runs"
+    for name, run in results["runs"].items():
+        start = json.loads((runs / name / "asked.json").read_text())["init_from"]
+        assert start == (str(runs / run["after"]) if run["arm"] == "later" else None)
+        if start:
+            assert results["runs"][run["after"]] | {"cpu_seconds": 0} == {
+                "arm": "base",
+                "seed": run["seed"],
+                "rate": 0.01,
+                "cpu_seconds": 0,
+            }
+    written = {path.name for path in (bench.folder / "work").iterdir()}
+    assert {"results.md", "results.tex", "results.csv", "results.json", "main.svg"} <= written
+
+
+def test_only_unfinished_or_changed_work_is_done_again(bench):
+    def interrupt(config):
+        if config.objective.name == "ar" and config.seed == 1:
+            raise KeyboardInterrupt
+
+    bench.fault = interrupt
+    bench.run(status=130)
+    bench.fault = lambda config: None
+    first = bench.run()
+    assert bench.asked == [("other", 1, 0.01), ("later", 1000, 0.1), ("later", 1001, 0.1)]
+    assert losses(bench.run("--config.mesh.data=1")) == losses(first)
+    assert bench.asked == []
+    bench.write('"ar"', '"masked"')
+    bench.run()
+    assert [arm for arm, _, _ in bench.asked] == ["other", "other"]
+    (bench.folder / "a.txt").write_text("more text")
+    bench.run()
+    assert len(bench.asked) == 8
+
+
+def test_jobs_of_one_arm_each_add_up_to_the_study(bench):
+    partial = bench.run("--arm", "other")
+    assert {arm for arm, _, _ in bench.asked} == {"base", "other"}
+    assert losses(partial) == {"base": [], "other": [1, 2], "later": []}
+    assert "| 0 of 2 |" in (bench.folder / "work" / "results.md").read_text()
+    bench.run("--arm", "later")
+    assert losses(bench.run("--arm", "base")) == {"base": [1, 2], "other": [1, 2], "later": [0, 1]}
+    assert bench.asked == []
+
+
+def test_a_run_that_diverges_is_reported_and_not_chosen(bench):
+    def diverge(config):
+        if config.optimizer.learning_rate == 0.01 or config.seed == 1:
+            raise TrainingDiverged("Ten steps were not finite.")
+
+    bench.fault = diverge
+    results = bench.run()
+    assert results["tuning"]["base"]["scores"] == [1, None, 1]
+    assert losses(results)["later"] == [0, None]
+    assert "1 of 2 (1 failed)" in (bench.folder / "work" / "results.md").read_text()
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "flags", "message"),
+    [
+        ('"objective.name"', '"objective.nane"', [], "In the arm other: Unknown config key objective.nane"),
+        ('"ar"', '"arr"', [], "In the arm other: Config key objective.name cannot be 'arr'"),
+        ('after="base"', 'after="bas"', [], "the arm 'bas' is unknown. Did you mean base?"),
+        ("Arm(config, ", 'Arm(config, after="later", ', [], "base -> later -> base"),
+        ('best=0.1, split="test"', "best=0.1", [], "missing a required argument: 'split'"),
+        ('split="test"', "split=object()", [], "must be a number, a text or a list"),
+        ('distance, best=0.1, split="test"', '"samples", step=3', [], "Did you mean steps?"),
+        ('distance, best=0.1, split="test"', '"bonud"', [], "Did you mean bound?"),
+        ("seeds=2", "seed=2", [], "mine.py, line 20: TypeError"),
+        ("", "", ["--scale", "paper"], "must define paper()"),
+        ("", "", ["--table", "more"], "lacks absent.txt"),
+        ("", "", ["--table", "mor"], "Did you mean more?"),
+        ("", "", ["--arm", "extra"], "the arm 'extra' is unknown"),
+    ],
+)
+def test_a_mistake_shows_before_any_training(bench, old, new, flags, message):
+    bench.write(old, new)
+    assert message in bench.run(*flags, status=2)
+    assert bench.asked == []
+
+
+def test_a_second_job_waits_for_a_piece_and_does_not_repeat_it(tmp_path):
+    waiting, found = threading.Event(), []
+    second = Ledger(as_path(tmp_path), True, lambda line: line.startswith("Waiting") and waiting.set())
+    thread = threading.Thread(target=lambda: found.append(second.once("piece", "", lambda: {"by": "second"})))
+
+    def work():
+        thread.start()
+        assert waiting.wait(60)
+        return {"by": "first"}
+
+    Ledger(as_path(tmp_path), True, print).once("piece", "", work)
+    thread.join()
+    assert found[0]["by"] == "first"
