@@ -7,12 +7,12 @@ from dlmjax.studies import Arm, Measure, Row, Study, Table, highest, in_data, lo
 
 TITLE = "Planner Aware Path Learning"
 CLAIM = (
-    "PAPL raises protein foldability from 42.43% to 59.40% and HumanEval pass@1 from 18.5 to 20.8. On OpenWebText at 128 "
-    "steps, PAPL with P2 has a generative perplexity of 24.33 at an entropy of 5.16, and MDLM 61.5 at 5.52; no row "
+    "PAPL raises protein foldability from 42.43% to 59.40% and HumanEval pass@1 from 18.5 to 20.8. On OpenWebText at "
+    "128 steps, PAPL with P2 has a generative perplexity of 24.33 at an entropy of 5.16, and MDLM 61.5 at 5.52; no row "
     "there has the plain loss with P2."
 )
 PLANNERS = ("p2", "confidence", "ancestral")
-VARIANTS = {
+VARIANTS: dict[str, tuple[str, dict[str, Any]]] = {
     "alpha5": ("alpha 5", {"objective.papl.alpha": 5.0}),
     "alpha5_sharp": ("alpha 5, tau 0.2", {"objective.papl.alpha": 5.0, "objective.papl.tau": 0.2}),
     "code_form": ("the code's form", {"objective.papl.form": "code"}),

@@ -11,7 +11,7 @@ CLAIM = (
     "benchmarks: by 2.56 points with LLaDA2-Mini, and by 4.86 with Qwen-1.7B."
 )
 NO_LABELS = {"objective.pcd.next_token_labels": False}
-VARIANTS = {
+VARIANTS: dict[str, tuple[str, dict[str, Any]]] = {
     "clean_prefix": ("+ clean prefix", NO_LABELS | {"objective.pcd.causal_prefix": False}),
     "causal_prefix": ("+ causal prefix", NO_LABELS),
     "pcd": ("+ next-token labels: PCD", {}),
@@ -54,8 +54,8 @@ def laptop() -> Study:
 
 def paper() -> Study:
     """The paper's corpus, benchmarks and hyper-parameters were not available, so only its two models are its own."""
-    corpus = {"data.train": in_data("openwebtext/train"), "data.valid": in_data("openwebtext/valid")}
-    corpus |= {"data.separate_documents": False, "mesh.data": -1}  # type: ignore[dict-item]
+    corpus: dict[str, Any] = {"data.train": in_data("openwebtext/train"), "data.valid": in_data("openwebtext/valid")}
+    corpus |= {"data.separate_documents": False, "mesh.data": -1}
     bound, tuning = Measure("bound", data=in_data("openwebtext/test")), Measure("bound", max_rows=2048)
     arms = _from_scratch("base", corpus | {"mesh.fsdp": 1}, (1.5e-4, 3e-4, 6e-4), tuning)
     qwen = corpus | {"init_from": published("Qwen/Qwen3-1.7B-Base"), "mesh.fsdp": 8}

@@ -40,6 +40,7 @@ class Runner:
     def __init__(self, configs: Configs, data: DataFolder, workdir: UPath, terminal: Terminal, working: bool) -> None:
         self.study, self.ledger = configs.study, Ledger(workdir / "done", working, terminal.say)
         self._configs, self._data, self._workdir = configs, data, workdir
+        self._log = Terminal(quiet=True) if configs.trial else terminal
         self._trained = functools.lru_cache(maxsize=1)(Trained)
         self.sweeps: dict[str, dict[str, Any]] = {}
 
@@ -75,7 +76,7 @@ class Runner:
             if parent and not parent.entry["figures"]:
                 return entry | {"figures": {}, "diverged": f"{parent.label} diverged."}
             try:
-                run_training(self._located(config, settings, parent), self._folder(name), None, self._training_log)
+                run_training(self._located(config, settings, parent), self._folder(name), None, self._log)
             except TrainingDiverged as error:
                 return entry | {"figures": {}, "diverged": str(error)}
             return entry | hosts.from_leader(lambda: training_figures(self._folder(name)))
@@ -117,8 +118,8 @@ class Runner:
         name = f"tokenizers/{identity(data, self._data.stamp(data))}"
 
         def save() -> None:
-            train = self._data.located({"train": config.data.train})
-            sources, _ = find_sources(parse_settings({"data": config.data.to_dict() | train | {"valid": ()}}).data, str)
+            located = self._data.located({"train": config.data.train, "valid": ()})
+            sources, _ = find_sources(parse_settings({"data": config.data.to_dict() | located}).data, self._log.say)
             (self._workdir / name).mkdir(parents=True, exist_ok=True)
             make_tokenizer(spec, raw_corpora(sources)).save(self._workdir / name)
 
@@ -127,10 +128,6 @@ class Runner:
 
     def _folder(self, name: str) -> UPath:
         return self._workdir / "runs" / name
-
-    @property
-    def _training_log(self) -> Terminal:
-        return Terminal(quiet=self._configs.trial)
 
 
 def pick(figures: dict[str, float | None], name: str) -> float | None:

@@ -73,8 +73,8 @@ def test_a_label_stays_text_in_markdown():
 def test_a_label_stays_text_in_latex_and_csv():
     found = results(table([1.0, 2.0], [2.0, 4.0], HOSTILE))
     assert (
-        r"=a\textbar{}b {*}c{*} \_d\_ \$e\$ \textless{}f\textgreater{} \& 50\% \textbackslash{}g \{h\} {[}i{]}(j) `k` & 3.000"
-        in tables.latex(found)
+        r"=a\textbar{}b {*}c{*} \_d\_ \$e\$ \textless{}f\textgreater{} \& 50\% "
+        r"\textbackslash{}g \{h\} {[}i{]}(j) `k` & 3.000" in tables.latex(found)
     )
     line = list(csv.DictReader(io.StringIO(tables.comma_separated(found))))[1]
     assert (line["row"], line["mean"], line["difference"], line["seed_1"]) == ("'" + HOSTILE, "3.0", "1.5", "4.0")

@@ -71,7 +71,8 @@ def samples(
 ) -> dict[str, float]:
     """Draws unconditional rows. MAUVE compares them with as many of `data`, by default of the validation data."""
     model, human = trained.model, []
-    drawn = model.sample([[]] * max_rows, **{"max_new_tokens": model.config.context_length} | decoding)
+    decoding.setdefault("max_new_tokens", model.config.context_length)
+    drawn = model.sample([[]] * max_rows, **decoding)
     if mauve_judge:
         rows = trained.rows(data)
         chosen = (rows[index].tokens.tolist() for index in np.random.default_rng(0).permutation(len(rows))[:max_rows])
