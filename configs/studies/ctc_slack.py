@@ -22,10 +22,10 @@ def laptop() -> Study:
         "data.seq_len": 112,
         "train.steps": 500,
     }
-    # As in the paper: about two tokens a step, in one block, at temperature 0.
-    answers = Measure(
-        "generation", data=in_data("seq2seq/e2e.test.jsonl.gz"), max_rows=64, room=1.5, steps=40, batch_size=64
-    )
+    # One block at temperature 0, as in the paper. The confidence planner would open the scored EOS fill first, which
+    # shortens the answer and leaves no content to shift.
+    answers = Measure("generation", data=in_data("seq2seq/e2e.test.jsonl.gz"), max_rows=128, batch_size=128)
+    answers = answers.but(room=1.5, planner="random", steps=24)
     tables = _tables(answers, "bleu2", ["rouge2"], block_sizes=(8, 16, 32))
     return Study(title=TITLE, claim=CLAIM, arms=_arms("tiny", config, (0.002, 0.006, 0.018), 0.5, 0.1), tables=tables)
 

@@ -33,7 +33,8 @@ def laptop() -> Study:
     }
     bound = Measure("bound", data=test, max_rows=512)
     answers = Measure("generation", data=test, max_rows=128, batch_size=128)
-    stepped = answers.but(steps=16)
+    # In one block the surest tokens are the EOS fill, which then grows over the answer.
+    stepped = answers.but(block_size=8, steps=24)
     own, baseline = [bound, stepped], [measure.but(attention="bidirectional") for measure in (bound, stepped)]
     also = ["bleu2", "rouge2", "length", "eos_rate", "tokens_seen", "tokens_scored"]
     arms = _from_scratch("tiny", config, (0.002, 0.006, 0.018), Measure("bound", max_rows=512))
