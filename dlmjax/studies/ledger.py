@@ -8,14 +8,14 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-import filelock
 import jax
 from upath import UPath
 
 import dlmjax
 from dlmjax.errors import UsageError
+from dlmjax.locks import LockHeld, locked
 from dlmjax.parallel import hosts
-from dlmjax.paths import is_local, read_json_object, write_json
+from dlmjax.paths import read_json_object, write_json
 
 FORMAT_VERSION = 1
 
@@ -63,23 +63,18 @@ class Ledger:
     @contextlib.contextmanager
     def _lock(self, path: UPath, label: str) -> Iterator[None]:
         """Jobs of one array may need the same piece. The system frees a dead job's lock."""
-        lock = filelock.FileLock(f"{path}.lock")
+        lock = path.with_name(f"{path.name}.lock")
+        with contextlib.ExitStack() as held:
 
-        def acquire() -> None:
-            if not is_local(path):
-                return
-            path.parent.mkdir(parents=True, exist_ok=True)
-            try:
-                lock.acquire(blocking=False)
-            except filelock.Timeout:
-                self._report(f"Waiting for another job: {label}")
-                lock.acquire()
+            def acquire() -> None:
+                try:
+                    held.enter_context(locked(lock))
+                except LockHeld:
+                    self._report(f"Waiting for another job: {label}")
+                    held.enter_context(locked(lock, wait=True))
 
-        hosts.from_leader(acquire, patient=True)
-        try:
+            hosts.from_leader(acquire, patient=True)
             yield
-        finally:
-            lock.release()
 
 
 def _written(path: UPath, entry: Entry) -> Entry:
