@@ -13,6 +13,7 @@ CLAIM = (
 )
 LABELS = {"ce": "CE only", "slack": "slack only", "ctc": "CE + CTC-S"}
 DOSES = (0, 1, 2, 4, 6)
+QUESTIONS = {"arena_hard": "jsonl", "mt_bench": "jsonl", "wildbench": "parquet", "creative_writing": "json"}
 
 
 def laptop() -> Study:
@@ -45,8 +46,8 @@ def paper() -> Study:
     }
     decoding = {"max_new_tokens": published(1024), "steps": published(512), "temperature": published(0.0)}
     judged = {
-        name: Measure("judged", benchmark=published(name), questions=in_data(f"open_ended/{name}"), **decoding)
-        for name in ("arena_hard", "mt_bench", "wildbench", "creative_writing")
+        name: Measure("judged", benchmark=published(name), questions=in_data(f"open_ended/{name}.{end}"), **decoding)
+        for name, end in QUESTIONS.items()
     }
     tables = _tables(judged.pop("arena_hard"), "win_rate", [], block_sizes=(8, 32, 128, 512))
     for name, measure in judged.items():

@@ -51,7 +51,11 @@ def paper() -> Study:
     on_pod = {"mesh.data": -1, "mesh.fsdp": 1, "eval.samples": 0}
     text = on_pod | {"data.train": published(in_data("openwebtext/train")), "data.valid": in_data("openwebtext/valid")}
     text |= {"data.seq_len": published(1024), "train.batch_size": published(512), "train.steps": published(228_000)}
-    text |= {"optimizer.name": published("adamw"), "optimizer.learning_rate": published(3e-4)}
+    text |= {
+        "optimizer.name": published("adamw"),
+        "optimizer.learning_rate": published(3e-4),
+        "model.vocab_size": 50_304,
+    }
     arms = _text_arms("base", text, (), alpha=published(1.0))
     judge = published("openai-community/gpt2-large")
     samples = Measure("samples", max_rows=published(5000), steps=published(128), top_p=published(0.9), temperature=1.0)
@@ -100,8 +104,8 @@ def paper() -> Study:
     names = ["humaneval", "mbpp", "humaneval_infilling"]
     tasks = Measure("tasks", names=names, data=in_data("benchmarks"), allow_code=True, samples=10, temperature=0.8)
     figures = {
-        "masked, p2": {"humaneval": 18.5, "humaneval pass@10": 31.1, "mbpp": 17.6},
-        "PAPL, p2": {"humaneval": 20.8, "humaneval pass@10": 38.4, "mbpp": 16.7},
+        "masked, p2": {"humaneval": 0.185, "humaneval/pass@10": 0.311, "mbpp": 0.176},
+        "PAPL, p2": {"humaneval": 0.208, "humaneval/pass@10": 0.384, "mbpp": 0.167},
     }
     labels = {"code": "masked", "code_papl": "PAPL", "code_papl_code": "the code's form"}
     tables["code"] = Table(

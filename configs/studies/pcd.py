@@ -58,7 +58,7 @@ def paper() -> Study:
     corpus: dict[str, Any] = {"data.train": in_data("openwebtext/train"), "data.valid": in_data("openwebtext/valid")}
     corpus |= {"data.separate_documents": False, "mesh.data": -1}
     bound, tuning = Measure("bound", data=in_data("openwebtext/test")), Measure("bound", max_rows=2048)
-    arms = _from_scratch("base", corpus | {"mesh.fsdp": 1}, (1.5e-4, 3e-4, 6e-4), tuning)
+    arms = _from_scratch("base", corpus | {"mesh.fsdp": 1, "model.vocab_size": 50_304}, (1.5e-4, 3e-4, 6e-4), tuning)
     qwen = corpus | {"init_from": published("Qwen/Qwen3-1.7B-Base"), "mesh.fsdp": 8}
     llada2 = corpus | {"init_from": published("inclusionAI/LLaDA2.0-mini")}
     for name, preset, config in (
@@ -72,8 +72,8 @@ def paper() -> Study:
     tasks = Measure("tasks", names=six, allow_code=True)
     continued = []
     for model, native, attention, gain in (
-        ("qwen", "masked", "bidirectional", 4.86),
-        ("llada2", "block", "block_causal", 2.56),
+        ("qwen", "masked", "bidirectional", 0.0486),
+        ("llada2", "block", "block_causal", 0.0256),
     ):
         first, pcd, same = f"{model}, {native}", f"{model}_pcd", tasks.but(attention=attention)
         continued += [

@@ -23,9 +23,10 @@ def laptop() -> Study:
 def paper() -> Study:
     """The paper's sizes and data were not available, so every value is ours."""
     text: dict[str, Any] = {"data.train": in_data("openwebtext/train"), "data.valid": in_data("openwebtext/valid")}
-    text |= {"mesh.data": -1, "mesh.fsdp": 1}
+    text |= {"mesh.data": -1, "mesh.fsdp": 1, "model.vocab_size": 50_304}
     test = Measure("prefix_only", data=in_data("openwebtext/test"), max_rows=4096, draws=8)
-    small = {"model.layers": 4, "model.width": 256, "model.heads": 4, "train.steps": 20_000, "data.valid": ()}
+    small: dict[str, Any] = {"model.layers": 4, "model.width": 256, "model.heads": 4, "model.vocab_size": None}
+    small |= {"train.steps": 20_000, "data.valid": ()}
     return _study("base", text, (1.5e-4, 3e-4, 6e-4), test, small, synthetic_seeds=3, topology="v5p-128")
 
 

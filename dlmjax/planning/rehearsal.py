@@ -10,6 +10,7 @@ import numpy as np
 from jax.sharding import AbstractMesh, Mesh, NamedSharding
 
 from dlmjax.config.settings import Settings
+from dlmjax.data.labels import LabelSet
 from dlmjax.data.rows import Row
 from dlmjax.data.splits import PrefixSampler
 from dlmjax.data.tokenizer_specs import is_trained, make_tokenizer
@@ -21,9 +22,11 @@ from dlmjax.stored_model import find_model
 from dlmjax.training import build
 from dlmjax.training.objective_choice import build_objective
 from dlmjax.training.step import Trainer
-from dlmjax.types import Batch, Context
+from dlmjax.types import Batch, Context, Labels
 
 _SAMPLE_ROWS = 512
+# A classifier's heads follow its data's labels, and a plan reads no data.
+_LABELS = LabelSet((), tuple(f"a={n}" for n in range(128)), tuple(map(str, range(32))), most_spans=64)
 
 
 class Vocabulary(NamedTuple):
@@ -42,9 +45,14 @@ class Rehearsal:
     @functools.cached_property
     def batch(self) -> Batch:
         """The global batch's shapes and shardings."""
-        shape, mesh = (self.settings.train.batch_size, self.settings.data.seq_len), self.trainer.mesh
-        sharding = NamedSharding(mesh, partition(shape, ["rows"], mesh))
-        return jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(shape, leaf.dtype, sharding=sharding), self._sample(1))
+        rows, mesh = self.settings.train.batch_size, self.trainer.mesh
+
+        def abstract(leaf: np.ndarray) -> jax.ShapeDtypeStruct:
+            shape = (rows, *leaf.shape[1:])
+            sharding = NamedSharding(mesh, partition(shape, ["rows"], mesh))
+            return jax.ShapeDtypeStruct(shape, leaf.dtype, sharding=sharding)
+
+        return jax.tree.map(abstract, self._sample(1))
 
     @functools.cached_property
     def length(self) -> int:
@@ -67,7 +75,9 @@ class Rehearsal:
         rng, prefixes = np.random.default_rng(0), PrefixSampler(**self.settings.data.prefix.model_dump())
         tokens = rng.integers(0, self.trainer.context.eos_id, (rows, self.settings.data.seq_len), np.int32)
         never = np.zeros(tokens.shape[1], bool)
-        split = (prefixes.split(Row(own, np.ones_like(own), never, never), rng) for own in tokens)
+        labels = Labels(np.zeros(len(_LABELS.attributes), bool), np.zeros((_LABELS.most_spans, 3), np.int32))  # type: ignore[arg-type]
+        row = functools.partial(Row, labels=labels if self.trainer.model.classifier else None)
+        split = (prefixes.split(row(own, np.ones_like(own), never, never), rng) for own in tokens)
         return jax.tree.map(lambda *leaves: np.stack(leaves), *split)
 
 
@@ -75,13 +85,13 @@ def rehearse(settings: Settings, mesh: Mesh | AbstractMesh) -> Rehearsal:
     if settings.model.dtype == "auto":  # On this machine it might mean float32.
         settings = settings.model_copy(update={"model": settings.model.model_copy(update={"dtype": "bfloat16"})})
     source, vocabulary = _stand_ins(settings)
-    if settings.objective.name == "classifier":
-        raise UsageError("A classifier's shape follows its data's labels, and a plan reads no data. Plan its model.")
     objective = build_objective(settings.objective)
     if objective.uses_slack:  # Which ids are special changes no shape, and a published table has spare rows.
         vocabulary = vocabulary._replace(slack_id=0)
     model = build.build_model_config(settings, vocabulary, source)
     model = build.with_latents(model, settings, objective.latent, None, source)
+    if settings.objective.name == "classifier":
+        model = build.with_latents(model, settings, objective.latent, _LABELS, source or model)
     build.check_batch(settings, mesh)
     build.check_divisible(model, mesh)
     context = Context(
@@ -99,10 +109,11 @@ def _stand_ins(settings: Settings) -> tuple[ModelConfig | None, Vocabulary]:
     if origin and "://" not in origin and not is_hub_id(origin):
         raise UsageError(f"{origin} does not exist. Give a workdir, a Hugging Face folder or a hub id.")
     if size is None and not origin:
-        if spec and is_trained(spec) and spec.removeprefix("bpe:").isdecimal():
+        spec = spec or "bytes"
+        if is_trained(spec) and spec.removeprefix("bpe:").isdecimal():
             size = int(spec.removeprefix("bpe:"))
-        elif spec is None or spec == "bytes" or is_trained(spec) or _is_here(spec):
-            size = make_tokenizer(spec or "bytes").vocab_size
+        elif spec in ("bytes", "protein") or is_trained(spec) or _is_here(spec):
+            size = make_tokenizer(spec).vocab_size
     if size is None:
         keys = "the model keys, with model.vocab_size, to its shapes" if origin else "model.vocab_size to its size"
         raise UsageError(f"A plan downloads nothing, and {origin or spec} is not on this machine. Set {keys}.")

@@ -19,7 +19,7 @@ from dlmjax.studies import measures
 from dlmjax.studies.configs import Configs, changed_keys, identity
 from dlmjax.studies.data import DataFolder
 from dlmjax.studies.ledger import Entry, Ledger
-from dlmjax.studies.spec import Goal, Measure, lowest, plain
+from dlmjax.studies.spec import Goal, Measure, lowest
 from dlmjax.studies.trained import Trained, training_figures
 from dlmjax.training.corpora import find_sources
 from dlmjax.training.driver import run_training
@@ -87,8 +87,7 @@ class Runner:
     def _score(self, run: Run, measure: Measure) -> dict[str, float | None]:
         if not run.entry["figures"]:
             return {}
-        arguments = plain(measure.arguments)
-        arguments = measures.for_trial(arguments) if self._configs.trial else arguments
+        arguments = measures.arguments_of(measure, self._configs.trial)
 
         def score() -> Entry:
             trained = self._trained(self._folder(run.name), self._workdir / "stores")

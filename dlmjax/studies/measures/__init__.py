@@ -7,13 +7,14 @@ from typing import Any
 
 from dlmjax.errors import UsageError
 from dlmjax.sampling import Decoding, LatentDecoding
+from dlmjax.studies.measures.benchmarks import judged, tasks
 from dlmjax.studies.measures.generating import control, generation, proteins, samples
 from dlmjax.studies.measures.scoring import bound, prefix_only, recall
 from dlmjax.studies.spec import DATA, Measure, plain, require_known
 
 Function = Callable[..., Mapping[str, float | None]]
 
-_FUNCTIONS: tuple[Function, ...] = (bound, prefix_only, recall, generation, samples, control, proteins)
+_FUNCTIONS: tuple[Function, ...] = (bound, prefix_only, recall, generation, samples, control, proteins, tasks, judged)
 _KINDS = {function.__name__: function for function in _FUNCTIONS}
 _TRIAL_ROWS = 4
 
@@ -45,10 +46,11 @@ def check(measure: Measure) -> None:
             )
 
 
-def for_trial(arguments: Mapping[str, Any]) -> dict[str, Any]:
-    return {
-        name: min(value, _TRIAL_ROWS) if name == "max_rows" and value else value for name, value in arguments.items()
-    }
+def arguments_of(measure: Measure, trial: bool) -> dict[str, Any]:
+    arguments = plain(measure.arguments)
+    if trial and "max_rows" in inspect.signature(function_of(measure)).parameters:
+        arguments["max_rows"] = min(arguments.get("max_rows") or _TRIAL_ROWS, _TRIAL_ROWS)
+    return arguments
 
 
 def describe(measure: Measure) -> str:

@@ -10,6 +10,7 @@ from dlmjax.errors import UsageError
 from dlmjax.evaluation import judges, text
 from dlmjax.evaluation import proteins as protein_measures
 from dlmjax.evaluation.control import control_success
+from dlmjax.language_model import LanguageModel
 from dlmjax.sampling import Sample, Shift
 from dlmjax.sampling.continuous.consensus import consensus
 from dlmjax.studies.trained import Trained
@@ -41,22 +42,18 @@ def generation(
     prompts, references = trained.remember((data, max_rows, room), lambda: _cases(trained, data, max_rows, room))
 
     def decode(dose: float | None) -> list[Sample]:
-        options = decoding | {"chat": trained.answers_as_chat}
-        if dose:
-            ends = (model.tokenizer.eos_id, *model.decoding.get("eos_ids", ()))
-            options |= {"hook": Shift(share=dose, eos_ids=ends, slack_id=model.config.slack_id), "trace": True}
+        options = decoding | {"chat": trained.answers_as_chat} | shifting(model, dose)
         key = data, max_rows, room, candidates, options
         return trained.remember(key, lambda: _consensus(trained, prompts, candidates, options))
 
     drawn = decode(shift)
     outputs = [sample.text for sample in drawn]
-    figures = _plain_figures(drawn) | _judged(outputs, references, judge, mauve_judge)
+    figures = plain_figures(drawn) | _judged(outputs, references, judge, mauve_judge)
     figures |= {"bleu2": text.bleu(outputs, references), "rouge2": text.rouge(outputs, references)}
     if bert_judge:
         figures["bert_score"] = judges.bert_score(outputs, references, bert_judge)
     if shift is not None:
-        moved = sum(sample.trace.step.count(-1) for sample in drawn if sample.trace)
-        figures["moved"] = moved / max(sum(len(sample.tokens) for sample in drawn), 1)
+        figures["moved"] = moved_share(drawn)
         figures["bleu2_drop"] = text.bleu([sample.text for sample in decode(0)], references) - figures["bleu2"]
     return figures | {"prompts": len(prompts)}
 
@@ -78,7 +75,7 @@ def samples(
         chosen = (rows[index].tokens.tolist() for index in np.random.default_rng(0).permutation(len(rows))[:max_rows])
         ends = [model.tokenizer.eos_id]
         human = [model.tokenizer.decode(row[: (row + ends).index(ends[0])]) for row in chosen]
-    return _plain_figures(drawn) | _judged([sample.text for sample in drawn], human, judge, mauve_judge)
+    return plain_figures(drawn) | _judged([sample.text for sample in drawn], human, judge, mauve_judge)
 
 
 def control(
@@ -89,16 +86,21 @@ def control(
     groups = {wanted: model.sample([[]] * max_rows, control=wanted, **decoding) for wanted in controls}
     success = [control_success(group, wanted, model.tokenizer, grammar.parse) for wanted, group in groups.items()]
     drawn = [sample for group in groups.values() for sample in group]
-    figures = _plain_figures(drawn) | _judged([sample.text for sample in drawn], [], judge, None)
+    figures = plain_figures(drawn) | _judged([sample.text for sample in drawn], [], judge, None)
     parsed = text.mean(bool(grammar.parse(sample.text)) for sample in drawn)
     return figures | {"control_success": text.mean(success), "grammatical": parsed}
 
 
 def proteins(
-    trained: Trained, lengths: Sequence[int], max_rows: int = 16, judge: str | None = None, **decoding: Any
+    trained: Trained,
+    lengths: Sequence[int],
+    max_rows: int = 16,
+    judge: str | None = None,
+    eos_fill: bool = False,
+    **decoding: Any,
 ) -> dict[str, float]:
     """Draws `max_rows` sequences of each length. `judge` is an ESMFold model."""
-    drawn = protein_measures.sample_by_length(trained.model, lengths, max_rows, **decoding)
+    drawn = protein_measures.sample_by_length(trained.model, lengths, max_rows, eos_fill=eos_fill, **decoding)
     figures = {
         "residue_entropy": protein_measures.residue_entropy(drawn),
         "diversity": protein_measures.diversity(drawn),
@@ -127,7 +129,20 @@ def _consensus(trained: Trained, prompts: Sequence[str], candidates: int, option
     return [group[consensus([sample.text for sample in group])] for group in groups]
 
 
-def _plain_figures(drawn: Sequence[Sample]) -> dict[str, float]:
+def shifting(model: LanguageModel, share: float | None) -> dict[str, Any]:
+    """Returns the decoding arguments that move this share of the content tokens."""
+    if not share:
+        return {}
+    ends = (model.tokenizer.eos_id, *model.decoding.get("eos_ids", ()))
+    return {"hook": Shift(share=share, eos_ids=ends, slack_id=model.config.slack_id), "trace": True}
+
+
+def moved_share(drawn: Sequence[Sample]) -> float:
+    moved = sum(sample.trace.step.count(-1) for sample in drawn if sample.trace)
+    return moved / max(sum(len(sample.tokens) for sample in drawn), 1)
+
+
+def plain_figures(drawn: Sequence[Sample]) -> dict[str, float]:
     outputs = [sample.text for sample in drawn]
     tokens, slack = sum(len(sample.tokens) for sample in drawn), sum(sample.slack or 0 for sample in drawn)
     return {

@@ -1,0 +1,58 @@
+"""The measures that the laptop studies do not reach, or whose value is known."""
+
+import json
+import re
+import types
+
+import pytest
+
+import dlmjax
+from dlmjax.paths import as_path
+from dlmjax.sampling import Sample
+from dlmjax.sampling.results import Trace
+from dlmjax.studies.ledger import Unfinished
+from dlmjax.studies.measures.benchmarks import judged, tasks
+from tests.evaluation.benchmark_files import scripted, write_benchmarks
+from tests.helpers import write_jsonl
+
+
+def test_judged_waits_for_both_files_of_judgments_and_decodes_once(monkeypatch, tmp_path):
+    calls = []
+
+    def sample(self, prompts, hook=None, **decoding):
+        calls.append(hook and hook.share)
+        trace = hook and Trace([-1, 1, 2, 3], [], [], [], 4, 4)
+        return [Sample([1, 2, 3, 4], "eos", "moved" if hook else "still", trace, slack=1) for _ in prompts]
+
+    monkeypatch.setattr(dlmjax.LanguageModel, "sample", sample)
+    run = types.SimpleNamespace(model=scripted(monkeypatch, None)[0], workdir=as_path(tmp_path / "arm" / "seed0"))
+    questions = write_jsonl(tmp_path / "q.jsonl", [{"uid": uid, "prompt": "Why?"} for uid in "abcd"])
+    with pytest.raises(Unfinished) as waiting:
+        judged(run, "arena_hard", str(questions), shift=0.25)
+    requests = re.findall(
+        r"Have (\S+) judged as the model (\S+), and save the judgments as (\S+)\.", str(waiting.value)
+    )
+    for (answers, name, judgments), text, wins in zip(requests, ("moved", "still"), (1, 3), strict=True):
+        with pytest.raises(Unfinished, match=name):
+            judged(run, "arena_hard", str(questions), shift=0.25)
+        first = json.loads(as_path(answers).read_text().splitlines()[0])
+        assert (first["model"], first["messages"][1]["content"]["answer"]) == (name, text)
+        verdicts = [name if index < wins else "rival" for index in range(4)]
+        lines = [
+            {"question_id": n, "model_A": name, "model_B": "rival", "winner": won} for n, won in enumerate(verdicts)
+        ]
+        write_jsonl(tmp_path / judgments, lines)
+    figures = judged(run, "arena_hard", str(questions), shift=0.25)
+    expected = {"win_rate": 0.25, "win_rate_drop": 0.5, "moved": 0.25, "slack_share": 0.2, "length": 4, "eos_rate": 1}
+    assert {name: figures[name] for name in expected} == expected
+    assert judged(run, "arena_hard", str(questions))["win_rate"] == 0.75
+    assert calls == [0.25, None]
+
+
+@pytest.mark.heavy
+def test_tasks_gives_each_tasks_first_figure_and_their_mean(monkeypatch, tmp_path):
+    model, _ = scripted(monkeypatch, lambda prompt, _: "#### 2" if "plus" in prompt else "    return x + 1\n")
+    files = str(write_benchmarks(tmp_path))
+    figures = tasks(types.SimpleNamespace(model=model), ["gsm8k", "humaneval"], files, max_rows=4, allow_code=True)
+    assert (figures["gsm8k"], figures["humaneval"], figures["mean"]) == (0.25, 0.5, 0.375)
+    assert figures["humaneval/pass@1"] == 0.5
