@@ -62,7 +62,7 @@ def read_json(path: UPath) -> Any:
         return json.loads(path.read_bytes())
     except FileNotFoundError:
         raise UsageError(f"{path} is missing. Restore it from a copy.") from None
-    except ValueError as error:
+    except (ValueError, RecursionError) as error:
         raise UsageError(f"{path} is not valid JSON ({error}). Restore it from a copy.") from None
 
 

@@ -3,7 +3,7 @@
 import argparse
 import json
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -11,8 +11,9 @@ if TYPE_CHECKING:
     from dlmjax.stored_model import StoredModel
 
 _FIELDS = ("text", "prompt", "context", "response", "messages")
-SYNTAX_OPTIONS = ("format", "encoding", "delimiter", "quoting", "skip_bad_records")
-READ_OPTIONS = (*SYNTAX_OPTIONS, "split_text", "chat_template", *(f"{field}_field" for field in _FIELDS))
+_FIELD_OPTIONS = tuple(f"{field}_field" for field in _FIELDS)
+_DOCUMENT_OPTIONS = ("split_text", "chat_template")
+READ_OPTIONS = ("format", "encoding", "delimiter", "quoting", "skip_bad_records", *_DOCUMENT_OPTIONS, *_FIELD_OPTIONS)
 
 
 def add_json_argument(parser: argparse.ArgumentParser) -> None:
@@ -78,6 +79,12 @@ def add_reading_arguments(parser: argparse.ArgumentParser) -> None:
         action=argparse.BooleanOptionalAction,
         help="render pairs with the tokenizer's template, if it has one (default: yes)",
     )
+
+
+def reading_options(args: argparse.Namespace, trained: Mapping[str, Any]) -> dict[str, Any]:
+    """New files are made into documents as a run's own were. How those were encoded says nothing about these."""
+    kept = _DOCUMENT_OPTIONS + (() if given(args, _FIELD_OPTIONS) else _FIELD_OPTIONS)
+    return {key: trained[key] for key in kept if key in trained} | given(args, READ_OPTIONS)
 
 
 def given(args: argparse.Namespace, names: tuple[str, ...]) -> dict[str, Any]:

@@ -6,14 +6,13 @@ from pathlib import Path
 from typing import Any
 
 from dlmjax.cli.common import (
-    READ_OPTIONS,
-    SYNTAX_OPTIONS,
     add_json_argument,
     add_model_arguments,
     add_reading_arguments,
     given,
     positive,
     print_json,
+    reading_options,
 )
 from dlmjax.errors import UsageError
 
@@ -86,12 +85,12 @@ def run(args: argparse.Namespace) -> None:
         min((data["seq_len"] for data in trained), default=DEFAULT_SEQ_LEN),
         *(model.config.context_length for model in stored.values()),
     )
-    as_trained = {key: trained[0][key] for key in READ_OPTIONS if key not in SYNTAX_OPTIONS} if trained else {}
+    reading = ReadOptions(**reading_options(args, trained[0] if trained else {}))
     if args.eos_fill is None:
         args.eos_fill = any(data["eos_fill"] and not data["pack"] for data in trained)
     args.seq_len = args.seq_len or seq_len
     terminal, protocol = Terminal(), Protocol(**given(args, _PROTOCOL))
-    diagnosis = Diagnosis(args.data, ReadOptions(**as_trained | given(args, READ_OPTIONS)), protocol, terminal)
+    diagnosis = Diagnosis(args.data, reading, protocol, terminal)
     diagnosis.check({name: (model.pattern, model.config, model.oracle) for name, model in stored.items()})
     out = as_path(args.out or f"runs/diagnosis/{Path(args.model).name.replace(':', '_')}")
     if out.exists() and not out.is_dir():

@@ -6,7 +6,7 @@ import tempfile
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
-from dlmjax.cli.common import READ_OPTIONS, given, positive
+from dlmjax.cli.common import READ_OPTIONS, given, positive, reading_options
 from dlmjax.errors import UsageError
 
 if TYPE_CHECKING:
@@ -52,12 +52,13 @@ def open_rows(
 
     if stored.run_config is None and not args.data:
         raise UsageError(f"{args.model} is not a workdir, so it has no validation data. Give --data.")
-    terminal, changes = Terminal(), given(args, (*READ_OPTIONS, "seq_len", "pack", "separate_documents"))
-    if args.data:
-        changes = {"valid": args.data, "format": None} | changes
+    terminal, changes = Terminal(), given(args, ("seq_len", "pack", "separate_documents"))
     trained = (
         stored.run_config["data"] if stored.run_config else {"seq_len": min(_SEQ_LEN, model.config.context_length)}
     )
+    if args.data:
+        changes |= {"valid": args.data} | reading_options(args, trained)
+        trained = {key: value for key, value in trained.items() if key not in READ_OPTIONS}
     data = parse_settings({"data": trained | changes}).data
     if data.seq_len > model.config.context_length:
         terminal.say(

@@ -8,6 +8,7 @@ from typing import Any
 import dlmjax
 from dlmjax.cli import eval_answers, eval_bound, eval_data, eval_quality, eval_sweep
 from dlmjax.cli.common import (
+    READ_OPTIONS,
     add_continuous_arguments,
     add_json_argument,
     add_model_arguments,
@@ -68,7 +69,8 @@ def _measure(
     results, rows = [], None
     settings = given(args, (*_MODES, *_NEEDS, "draws", "prefix_ratio"))
     if settings.keys() & _MODES:
-        settings["decoding"] = decoding
+        settings |= {"decoding": decoding, "default_decoding": vars(model.options({}))}
+        settings |= {"seed": model.options(decoding).seed, **_file_hashes(args)}
     with contextlib.ExitStack() as stack:
         show = stack.enter_context(Terminal().progress())
 
@@ -94,6 +96,15 @@ def _measure(
     return figures, [line for _, lines in results for line in lines], settings
 
 
+def _file_hashes(args: argparse.Namespace) -> dict[str, Any]:
+    from dlmjax.evaluation.records import file_sha256
+    from dlmjax.evaluation.tasks.sets import file_hashes
+    from dlmjax.paths import as_path
+
+    tasks = {"data_dir_sha256": file_hashes(args.data_dir)} if args.data_dir else {}
+    return tasks | ({"questions_sha256": file_sha256(as_path(args.questions))} if args.questions else {})
+
+
 def _has_bound(args: argparse.Namespace) -> bool:
     return not given(args, _MODES) or bool(args.data and not args.measures)
 
@@ -104,6 +115,8 @@ def _check_flags(args: argparse.Namespace) -> None:
     for name in given(args, tuple(_NEEDS)):
         if not given(args, _NEEDS[name]):
             raise UsageError(f"{_flag(name)} needs {' or '.join(map(_flag, _NEEDS[name]))}. Add that, or leave it out.")
+    if not args.data and (unread := list(given(args, READ_OPTIONS))):
+        raise UsageError(f"{_flag(unread[0])} says how to read --data. Add that, or leave it out.")
     if args.max_rows and not _has_bound(args):
         raise UsageError("--max-rows belongs to the bound. Use --limit.")
     eval_answers.check(args)

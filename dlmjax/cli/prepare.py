@@ -4,6 +4,7 @@ import argparse
 import re
 
 from dlmjax.cli.common import READ_OPTIONS, add_json_argument, add_reading_arguments, given, print_json
+from dlmjax.errors import UsageError
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -29,6 +30,8 @@ def run(args: argparse.Namespace) -> None:
     from dlmjax.paths import as_path
 
     terminal, folder, (shard, shards) = Terminal(), as_path(args.out), args.shard
+    if folder in map(as_path, args.inputs):
+        raise UsageError(f"--out {args.out} is an input, whose files the store would then hide. Give another folder.")
     corpus = RawCorpus(args.inputs, ReadOptions(**given(args, READ_OPTIONS)), terminal.say)
     with terminal.progress() as show:
         show(None, f"Making the tokenizer {args.tokenizer}")

@@ -2,6 +2,7 @@
 
 import argparse
 
+import dlmjax
 from dlmjax.cli.common import add_json_argument, print_json
 from dlmjax.errors import UsageError
 
@@ -17,11 +18,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     if args.seed < 0:
         raise UsageError(f"--seed cannot be negative; got {args.seed}.")
+    from dlmjax.evaluation.records import file_sha256
     from dlmjax.evaluation.win_rate import judged_win_rate
+    from dlmjax.paths import as_path
 
     found = judged_win_rate(args.judgments, args.name, args.baseline, args.seed)
     if args.json:
-        print_json(found._asdict())
+        settings = {key: getattr(args, key) for key in ("judgments", "name", "baseline", "seed")}
+        settings |= {"judgments_sha256": file_sha256(as_path(args.judgments)), "dlmjax": dlmjax.__version__}
+        print_json(found._asdict() | {"settings": settings})
         return
     print(f"win rate: {found.win_rate:.1%} (95% interval {found.low:.1%} to {found.high:.1%})")
     print(f"questions: {found.questions:,}; records with no verdict: {found.unjudged:,}")

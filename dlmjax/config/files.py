@@ -75,6 +75,8 @@ def _faults_named(file: Path) -> Iterator[None]:
 
 
 def _read(file: Path) -> Mapping[str, Any]:
+    if file.suffix.lower() in (".yaml", ".yml", ".toml", ".ini"):
+        raise UsageError(f"{file} cannot be a config. Write its keys as JSON, or as Python that defines get_config().")
     if file.suffix.lower() == ".json":
         with _faults_named(file):
             config = json.loads(file.read_bytes(), object_pairs_hook=functools.partial(_without_repeats, file))

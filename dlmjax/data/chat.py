@@ -106,12 +106,14 @@ def checked_messages(messages: Any, place: str) -> list[Message]:
     """Also takes ShareGPT's turns, of `from` and `value`, and its names for the speakers."""
     is_list = isinstance(messages, list | tuple) and all(isinstance(turn, Mapping) for turn in messages)
     turns = [{str(key).lower(): value for key, value in turn.items()} for turn in messages] if is_list else []
-    said: list[tuple[Any, Any]] = [(turn.get("role", turn.get("from")), turn.get("content", turn.get("value"))) for turn in turns]
+    said: list[tuple[Any, Any]] = [
+        (turn.get("role", turn.get("from")), turn.get("content", turn.get("value"))) for turn in turns
+    ]
     if not said or not all(isinstance(role, str) and isinstance(content, str) for role, content in said):
         raise BadRecord(f'{place}: a conversation must be a list of {{"role": TEXT, "content": TEXT}} objects.')
     if unread := [field for field in _UNREAD_FIELDS if any(turn.get(field) for turn in turns)]:
         raise BadRecord(f"{place}: only a turn's role and content are read. Write its {unread[0]} into the content.")
-    return [{"role": _ROLES.get(role.lower(), role), "content": content} for role, content in said]
+    return [{"role": _ROLES.get(role.strip().lower(), role), "content": content} for role, content in said]
 
 
 def _refuse(message: str) -> NoReturn:

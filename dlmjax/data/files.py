@@ -13,7 +13,7 @@ from typing import IO, Any, Literal, cast
 from upath import UPath
 
 from dlmjax.errors import UsageError
-from dlmjax.paths import as_path
+from dlmjax.paths import as_path, is_local
 
 if sys.version_info >= (3, 14):
     from compression import zstd
@@ -62,7 +62,7 @@ def find_files(inputs: Sequence[str], report: Callable[[str], None] = lambda lin
         elif any(character in given for character in "*?["):
             matches = (path.with_segments(name) for name in path.fs.glob(path.path))
             # As in a shell, a hidden file matches only a pattern that starts with a dot.
-            files = [file for file in matches if file.is_file() and (file.name[0] != "." or path.name[0] == ".")]
+            files = [file for file in matches if not file.is_dir() and (file.name[0] != "." or path.name[0] == ".")]
             if not files:
                 raise UsageError(f"No file matches {given}. Check the pattern.")
         elif path.exists():
@@ -70,6 +70,11 @@ def find_files(inputs: Sequence[str], report: Callable[[str], None] = lambda lin
         else:
             raise UsageError(f"{given} does not exist. Give a file, a folder or a glob.")
         found.update((str(file), file) for file in sorted(files, key=str))
+    for name, file in found.items():
+        if is_local(file) and not file.is_file():
+            raise UsageError(f"{file} is a broken link, or no plain file. Fetch it again, or leave it out.")
+        if (plain := _COMPRESSION_SUFFIX.sub("", name)) != name and plain in found:
+            report(f"Warning: both {plain} and {file.name} are read. If one is a copy, leave it out with a glob.")
     return list(found.values())
 
 
@@ -117,5 +122,5 @@ def _files_in(folder: UPath, report: Callable[[str], None]) -> list[UPath]:
     if not chosen:
         raise UsageError(f"{folder} holds no file of a known format. Name other files with a glob.")
     if left_out := sorted(set(map(str, files)) - set(map(str, chosen))):
-        report(f"Leaving out {len(left_out)} file(s) of other kinds in {folder}, such as {left_out[0]}.")
+        report(f"Leaving out {len(left_out)} other file(s) or linked folder(s) in {folder}, such as {left_out[0]}.")
     return chosen

@@ -29,14 +29,6 @@ def json_records(file: IO[str], path: UPath | str) -> Iterator[Placed | BadRecor
     return _objects(file, path) if _SPANS_LINES.match(start) else _lines(numbered_lines(file, path, _SEPARATORS), path)
 
 
-def json_lines(file: IO[str], path: UPath | str) -> Iterator[Placed]:
-    """Yields the records, and stops at the first bad one."""
-    for record in json_records(file, path):
-        if isinstance(record, BadRecord):
-            raise record
-        yield record
-
-
 def _lines(lines: Iterable[tuple[int, str | BadRecord]], path: UPath | str) -> Iterator[Placed | BadRecord]:
     for number, line in lines:
         if isinstance(line, BadRecord):

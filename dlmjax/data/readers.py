@@ -13,7 +13,6 @@ from dlmjax.data.fasta import fasta_records
 from dlmjax.data.fields import ROLES, fields_by_role, find_field, string_field
 from dlmjax.data.files import Format, format_of
 from dlmjax.data.json_records import Placed, json_records
-from dlmjax.data.json_records import json_lines as json_lines
 from dlmjax.data.tables import table_records
 from dlmjax.data.text import BadRecord, Misread, check_text, open_text, reading
 from dlmjax.errors import UsageError
@@ -72,7 +71,7 @@ class Piece(NamedTuple):
 
 
 def read_file(path: UPath, options: ReadOptions) -> Iterator[Piece | BadRecord]:
-    """Yields a file's documents, less blank ones, and the records that it skips. A file that has none is an error."""
+    """Yields a file's documents, less blank ones, and the records that it skips. An empty file counts as one."""
     is_empty, first_skipped = True, None
     try:
         with reading(path):
@@ -86,10 +85,13 @@ def read_file(path: UPath, options: ReadOptions) -> Iterator[Piece | BadRecord]:
                 yield item
         if is_empty and first_skipped:
             raise Misread(f"Every record of {path} is bad. {first_skipped}", *first_skipped.options[:-1])
+        if is_empty:
+            empty = BadRecord(f"{path} is empty: it holds no text. Leave it out, or give another file.")
+            if not options.skip_bad_records:
+                raise empty
+            yield empty
     except Misread as fault:
         raise fault.with_options() from None
-    if is_empty:
-        raise UsageError(f"{path} is empty: it holds no text. Leave it out, or give another file.")
 
 
 def cut_document(chunks: Iterable[str]) -> Iterator[Piece]:
@@ -199,7 +201,7 @@ def _read_record(record: Mapping[str, Any], place: str, options: ReadOptions) ->
             yield Piece(contents[index], earlier_turns=turns[:index], place=place, record=labels)
     else:
         prompt = string_field(record, fields["prompt"], place)
-        if "context" in fields and record[fields["context"]]:
+        if "context" in fields and record[fields["context"]] not in (None, ""):
             prompt += "\n\n" + string_field(record, fields["context"], place)
         prompt, response = _within_limits([prompt, string_field(record, fields["response"], place)], place)
         yield Piece(response, prompt=prompt, place=place, record=labels)

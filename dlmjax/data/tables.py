@@ -5,7 +5,7 @@ import csv
 import io
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import IO, NamedTuple
+from typing import IO, Literal, NamedTuple
 
 from upath import UPath
 
@@ -20,7 +20,9 @@ _HEAD_ROWS = 20
 class _Header(NamedTuple):
     names: list[str]
     delimiter: str
-    rows_above: int
+    is_spaced: bool
+    """Whether a space follows each delimiter, as when a table is typed."""
+    last_line: int
 
 
 def table_records(
@@ -38,7 +40,7 @@ def table_records(
         return
     header = _find_header(head, path, check_names, _candidates(delimiter, path), quoting)
     width = None
-    for place, cells in itertools.islice(_rows(file, path, header.delimiter, quoting), header.rows_above + 1, None):
+    for place, cells in _rows(file, path, header, quoting):
         if not _filled(cells) or _trimmed(cells) == header.names:  # Files that were joined repeat their header.
             continue
         # Empty cells may trail, if they do from the first row on. Otherwise a delimiter was left unquoted.
@@ -65,19 +67,25 @@ def _candidates(delimiter: str | None, path: UPath) -> str:
 def _find_header(
     head: str, path: UPath, check_names: Callable[[Sequence[str], str], object], delimiters: str, quoting: bool
 ) -> _Header:
-    """Takes the widest row of names near the top. Only narrower rows, such as a title, may stand above it."""
-    found, first_rows = [], []
+    """Takes the widest row of names near the top. Under a row that is as wide, one name alone may be data."""
+
+    def are_names(cells: Sequence[str]) -> bool:
+        with contextlib.suppress(Misread):
+            check_names(cells, "")
+            return True
+        return False
+
+    found, first_rows, lines = [], [], list(io.StringIO(head))
     for delimiter in delimiters:
-        rows = csv.reader(io.StringIO(head), delimiter=delimiter, quoting=_quote_mode(quoting))
+        rows = csv.reader(lines, delimiter=delimiter, quoting=_quote_mode(quoting), skipinitialspace=delimiter != " ")
         widest = 0
-        for above, cells in enumerate(itertools.islice(rows, _HEAD_ROWS)):
+        for cells in itertools.islice(rows, _HEAD_ROWS):
             names = _trimmed(cells)
             if names and not widest:
                 first_rows.append((names, f"{path}, line {rows.line_num}"))
-            if _filled(names) > widest:
-                with contextlib.suppress(Misread):
-                    check_names(names, "")
-                    found.append(_Header(names, delimiter, above))
+            if are_names(names) and (_filled(names) > widest or not any(are_names([name]) for name in names)):
+                is_spaced = lines[rows.line_num - 1].count(f"{delimiter} ") >= max(1, len(names) - 1)
+                found.append(_Header(names, delimiter, is_spaced, rows.line_num))
             widest = max(widest, _filled(names))
     if found:
         return max(found, key=lambda header: len(header.names))
@@ -90,13 +98,13 @@ def _find_header(
     raise AssertionError("A first row that has the names is a header.")
 
 
-def _rows(file: IO[str], path: UPath, delimiter: str, quoting: bool) -> Iterator[tuple[str, list[str]]]:
+def _rows(file: IO[str], path: UPath, header: _Header, quoting: bool) -> Iterator[tuple[str, list[str]]]:
     """A stray quote or a bad line may have swallowed the rows after it, so neither can be skipped."""
-    first_line, size = 1, 0
+    first_line, size = header.last_line + 1, 0
 
     def lines() -> Iterator[str]:
         nonlocal size
-        for _, line in numbered_lines(file, path, delimiter):
+        for _, line in itertools.islice(numbered_lines(file, path, header.delimiter), header.last_line, None):
             if isinstance(line, BadRecord):
                 raise Misread(str(line), *line.options[:-1])
             if (size := size + len(line)) > MAX_RECORD_CHARACTERS:
@@ -104,11 +112,17 @@ def _rows(file: IO[str], path: UPath, delimiter: str, quoting: bool) -> Iterator
             yield line
 
     csv.field_size_limit(max(csv.field_size_limit(), MAX_RECORD_CHARACTERS))
-    rows = csv.reader(lines(), delimiter=delimiter, quoting=_quote_mode(quoting), strict=True)
+    rows = csv.reader(
+        lines(),
+        delimiter=header.delimiter,
+        quoting=_quote_mode(quoting),
+        skipinitialspace=header.is_spaced,
+        strict=True,
+    )
     try:
         for cells in rows:
             yield f"{path}, line {first_line}", cells
-            first_line, size = rows.line_num + 1, 0
+            first_line, size = header.last_line + rows.line_num + 1, 0
     except csv.Error as error:
         raise Misread(
             f"{path}, line {first_line}: a quoted cell does not end as it should ({error}). "
@@ -117,7 +131,7 @@ def _rows(file: IO[str], path: UPath, delimiter: str, quoting: bool) -> Iterator
         ) from None
 
 
-def _quote_mode(quoting: bool) -> "csv._QuotingType":
+def _quote_mode(quoting: bool) -> Literal[0, 3]:
     return csv.QUOTE_MINIMAL if quoting else csv.QUOTE_NONE
 
 

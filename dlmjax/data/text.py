@@ -61,6 +61,8 @@ def reading(path: UPath | str, lines_read: Callable[[], int] | None = None) -> I
         raise UsageError(f"{place()} is cut short or damaged ({error}). Copy or compress it again.") from None
     except UnicodeDecodeError as error:
         raise Misread(f"{place()} is not {error.encoding} ({error.reason}). Save it as UTF-8.", "--encoding") from None
+    except UnicodeError as error:  # Such as utf-16, for a file with no mark to tell its byte order.
+        raise Misread(f"{path} cannot be decoded ({error}). Save it as UTF-8.", "--encoding") from None
     except OSError as error:
         raise UsageError(f"Cannot read {path}: {error}.") from None
 
@@ -89,7 +91,8 @@ def check_text(text: str, path: UPath | str, first_line: int = 1) -> str:
     at = bad.start() if bad else text.find("\0")
     if at >= 0:
         line = first_line + text.count("\n", 0, at)
-        raise Misread(f"{path}, line {line}: this is not UTF-8 text. Convert the file to UTF-8.", "--encoding")
+        fault = "this is not UTF-8 text" if bad else "this is not UTF-8 text, as it holds a NUL"
+        raise Misread(f"{path}, line {line}: {fault}. Convert the file to UTF-8.", "--encoding")
     return text
 
 

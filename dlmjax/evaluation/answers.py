@@ -132,7 +132,7 @@ def _mt_bench(job: _Job) -> str:
 
 
 def _wildbench(job: _Job) -> str:
-    records = placed_records(job.questions)[: job.limit]
+    records = placed_records(job.questions, ("session_id", "conversation_input"))[: job.limit]
     ids = [checked(record, {"session_id": str}, place)["session_id"] for place, record in records]
     chats = [checked_messages(record.get("conversation_input"), place) for place, record in records]
     answers = job.reply(chats, [0.0] * len(chats))

@@ -1,35 +1,38 @@
 """Reads a benchmark's small files whole, and checks their fields."""
 
-from collections.abc import Iterable, Mapping
+import hashlib
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 import pyarrow
 import pyarrow.parquet
 from upath import UPath
 
-from dlmjax.data.json_records import json_lines
-from dlmjax.data.text import open_text, reading
+from dlmjax.data.fields import find_field
+from dlmjax.data.files import format_of_name
+from dlmjax.data.json_records import Placed, json_records
+from dlmjax.data.tables import table_records
+from dlmjax.data.text import BadRecord, open_text, reading
 from dlmjax.errors import UsageError
-from dlmjax.paths import read_json
 
 Records = list[dict[str, Any]]
 
 
 def read_records(path: UPath, fields: Mapping[str, Any]) -> Records:
     """Every record must have `fields`, of the given types."""
-    return [checked(record, fields, place) for place, record in placed_records(path)]
+    return [checked(record, fields, place) for place, record in placed_records(path, fields)]
 
 
-def placed_records(path: UPath) -> list[tuple[str, dict[str, Any]]]:
-    """Reads JSON Lines, a JSON array or Parquet. Each record comes after its place, for error messages."""
+def placed_records(path: UPath, names: Collection[str]) -> list[Placed]:
+    """Reads JSON, a table or Parquet. The fields in `names` are found in any case, and come back spelt as there."""
+    records = []
     with reading(path := existing(path)):
-        if path.suffix == ".json":
-            records = _numbered(read_json(path), path)
-        elif path.suffix == ".parquet":
-            records = _numbered(_parquet_rows(path), path)
-        else:
-            with open_text(path) as lines:
-                records = list(json_lines(lines, path))
+        for placed in _read(path, names):
+            if isinstance(placed, BadRecord):
+                raise placed
+            place, record = placed
+            found = {name: record[field] for name in names if (field := find_field(list(record), name, place))}
+            records.append((place, record | found))
     if not records:
         raise UsageError(f"{path} holds no record. Fetch it again.")
     return records
@@ -49,14 +52,25 @@ def existing(path: UPath) -> UPath:
     raise UsageError(f"There is no file {path}, plain or with .gz. docs/evaluation.md lists each benchmark's files.")
 
 
-def _numbered(records: Any, path: UPath) -> list[tuple[str, dict[str, Any]]]:
-    if not isinstance(records, list) or not all(isinstance(record, dict) for record in records):
-        raise UsageError(f"{path} must hold an array of objects. Give the benchmark's own file.")
-    return [(f"{path}, record {number}", record) for number, record in enumerate(records, 1)]
+def file_sha256(path: UPath) -> str:
+    with reading(path := existing(path)):
+        return hashlib.sha256(path.read_bytes()).hexdigest()
 
 
-def _parquet_rows(path: UPath) -> Iterable[dict[str, Any]]:
+def _read(path: UPath, names: Collection[str]) -> Iterator[Placed | BadRecord]:
+    def check_header(cells: Sequence[str], place: str) -> None:
+        if sum(bool(find_field(cells, name, place)) for name in names) < min(2, len(names)):
+            raise BadRecord(f"{place}: too few of the columns {list(cells[:20])} are among {list(names)}.")
+
+    if (kind := format_of_name(path)) == "parquet":
+        yield from ((f"{path}, row {number}", row) for number, row in enumerate(_parquet_rows(path), 1))
+        return
+    with open_text(path) as file:
+        yield from table_records(file, path, check_header) if kind == "csv" else json_records(file, path)
+
+
+def _parquet_rows(path: UPath) -> Records:
     try:
         return pyarrow.parquet.read_table(pyarrow.BufferReader(path.read_bytes())).to_pylist()
-    except pyarrow.ArrowInvalid as error:
+    except pyarrow.ArrowException as error:
         raise UsageError(f"{path} is not valid Parquet ({error}). Fetch it again.") from None

@@ -11,6 +11,9 @@ from dlmjax.evaluation.records import checked, placed_records
 from dlmjax.paths import PathLike, as_path
 
 _RESAMPLES = 10_000
+_IDS = ("uid", "question_id", "session_id")
+_MT_BENCH_FIELDS = ("model_1", "model_2", "g1_winner", "g2_winner")
+_FIELDS = (*_IDS, "model", "baseline", "games", *_MT_BENCH_FIELDS, "model_A", "model_B", "winner")
 # A's scores. Arena-Hard counts a clear verdict three times.
 _ARENA_SCORES = {"A>>B": [1.0] * 3, "A>B": [1.0], "A=B": [0.5], "B>A": [0.0], "B>>A": [0.0] * 3}
 _ARENA_SCORES |= {label[::-1].replace(">", "<"): scores for label, scores in _ARENA_SCORES.items()}
@@ -46,7 +49,7 @@ def win_rate(scores: Sequence[Sequence[float]], seed: int = 0, unjudged: int = 0
 
 def judged_win_rate(path: PathLike, name: str, baseline: str | None = None, seed: int = 0) -> WinRate:
     """Reads Arena-Hard's, MT-Bench's or WildBench's pairwise judgments, and scores `name` against `baseline`."""
-    matches = [_match(record, place) for place, record in placed_records(as_path(path))]
+    matches = [_match(record, place) for place, record in placed_records(as_path(path), _FIELDS)]
     turned = [_Match(match.question, match.second, match.first, [1 - s for s in match.scores]) for match in matches]
     own = [match for match in matches + turned if match.first == name and baseline in (None, match.second)]
     if not own:
@@ -63,7 +66,7 @@ def judged_win_rate(path: PathLike, name: str, baseline: str | None = None, seed
 
 
 def _match(record: Mapping[str, Any], place: str) -> _Match:
-    key = next((key for key in ("uid", "question_id", "session_id") if key in record), "question_id")
+    key = next((key for key in _IDS if key in record), "question_id")
     question = checked(record, {key: int | str}, place)[key]
     if "games" in record:  # Arena-Hard: the baseline is A in the first game, and B in the second.
         checked(record, {"model": str, "games": list}, place)
@@ -72,10 +75,15 @@ def _match(record: Mapping[str, Any], place: str) -> _Match:
         scores = [1 - score for score in first] + second if first and second else []
         return _Match(question, record["model"], str(record.get("baseline", "baseline")), scores)
     if "g1_winner" in record:  # MT-Bench: a verdict that changes with the order is a tie.
-        checked(record, dict.fromkeys(("model_1", "model_2", "g1_winner", "g2_winner"), str), place)
+        checked(record, dict.fromkeys(_MT_BENCH_FIELDS, str), place)
         games = [{"model_1": 1.0, "tie": 0.5, "model_2": 0.0}.get(record[f"g{game}_winner"]) for game in (1, 2)]
         scores = [] if games[0] is None or games[1] is None else [games[0] if games[0] == games[1] else 0.5]
         return _Match(question, record["model_1"], record["model_2"], scores)
-    checked(record, dict.fromkeys(("model_A", "model_B", "winner"), str), place)  # WildBench.
-    score = {record["model_A"]: 1.0, "tie": 0.5, record["model_B"]: 0.0}.get(record["winner"])
-    return _Match(question, record["model_A"], record["model_B"], [] if score is None else [score])
+    checked(record, {"model_A": str, "model_B": str, "winner": str | None}, place)  # WildBench.
+    first, second, winner = record["model_A"], record["model_B"], record.get("winner")
+    if not winner:
+        return _Match(question, first, second, [])
+    by_side = {"model_a": 1.0, "tie": 0.5, "model_b": 0.0}.get(winner.strip().lower())
+    if (score := {first: 1.0, second: 0.0}.get(winner, by_side)) is None:
+        raise UsageError(f"{place}: the winner {winner!r} is not {first}, {second} or tie. Mend it, or leave it empty.")
+    return _Match(question, first, second, [score])

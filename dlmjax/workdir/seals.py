@@ -46,7 +46,10 @@ def write_seals(checkpoint: UPath, sums: Mapping[str, dict[str, int]]) -> None:
 def read_seal(checkpoint: UPath, part: str) -> Seal:
     """A checkpoint need not have seals. Without them it is read unchecked."""
     file = checkpoint / _FILE
-    return _SEALS.validate_json(file.read_bytes()).get(part, Seal()) if file.exists() else Seal()
+    try:
+        return _SEALS.validate_json(file.read_bytes()).get(part, Seal()) if file.exists() else Seal()
+    except pydantic.ValidationError:
+        raise ValueError(f"{_FILE} is garbled") from None
 
 
 def _file_sizes(folder: UPath) -> dict[str, int]:

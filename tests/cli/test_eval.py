@@ -1,4 +1,6 @@
+import hashlib
 import json
+import shutil
 
 import pytest
 
@@ -35,6 +37,25 @@ def test_running_text_is_cut_into_a_prompt_and_its_reference(evaluate, monkeypat
     assert [(call["prompts"], call["temperature"]) for call in calls] == [(["a b c "], 0), ([""], 1)]
 
 
+@pytest.mark.parametrize("command", ["eval", "diagnose"])
+def test_new_data_takes_the_runs_fields_but_not_its_encoding(monkeypatch, tmp_path, trained, command):
+    def stop(source, *rest):
+        read.extend((piece.prompt, piece.text) for piece in source.pieces())
+        raise KeyboardInterrupt
+
+    read, workdir = [], shutil.copytree(trained, tmp_path / "run")
+    for module in ("training.corpora", "evaluation.diagnostics.documents"):
+        monkeypatch.setattr(f"dlmjax.{module}.open_store", stop)
+    monkeypatch.chdir(tmp_path)
+    config = json.loads((workdir / "config.json").read_text())
+    config["data"] |= {"encoding": "cp1252", "text_field": "body"}
+    (workdir / "config.json").write_text(json.dumps(config))
+    words = [command, str(workdir), "--data", str(write_jsonl(tmp_path / "a.jsonl", [{"body": "é", "in": "à"}]))]
+    main(words)
+    main([*words, "--prompt-field", "in", "--response-field", "body"])
+    assert read == [(None, "é"), ("à", "é")]
+
+
 def test_a_sweep_counts_forward_passes_and_draws_them(evaluate, tmp_path):
     flags = "--measures distinct --limit 3 --max-new-tokens 8 --suppress-eos --no-stop-at-eos --attention bidirectional"
     found = evaluate(*flags.split(), "--sweep", "steps=2,8", "--plot", tmp_path / "new/sweep.png")["sweep"]
@@ -49,6 +70,23 @@ def test_proteins_and_answers_are_reached_by_flags(evaluate, monkeypatch, tmp_pa
     found = evaluate("--lengths", 4, "--samples", 2, *answers)
     assert (found["residue_entropy"], found["diversity"], found["answers"]) == (pytest.approx(1.5), 0.5, 1)
     assert json.loads((tmp_path / "mine.jsonl").read_text())["model"] == "mine"
+    assert found["settings"]["questions_sha256"] == hashlib.sha256(questions.read_bytes()).hexdigest()
+
+
+def test_a_tasks_score_comes_with_the_settings_that_nobody_gave_and_its_files_hashes(evaluate, monkeypatch, tmp_path):
+    monkeypatch.setattr("dlmjax.evaluation.tasks.run_tasks", lambda *arguments, **options: {"piqa/acc": 0.5})
+    (tmp_path / "piqa").mkdir()
+    (tmp_path / "piqa/valid.jsonl").write_text("text")
+    settings = evaluate("--tasks", "piqa", "--data-dir", tmp_path)["settings"]
+    assert (settings["seed"], settings["default_decoding"]["temperature"]) == (0, 0)
+    assert settings["data_dir_sha256"] == {"piqa/valid.jsonl": hashlib.sha256(b"text").hexdigest()}
+
+
+def test_the_datas_hash_follows_its_content_and_not_its_name(evaluate, monkeypatch, tmp_path):
+    scripted(monkeypatch, lambda *_: "x")
+    files = [write_jsonl(tmp_path / f"{n}.jsonl", [{"text": text}]) for n, text in enumerate(["a b", "a b", "a c"])]
+    hashes = [evaluate("--data", file, "--measures", "distinct")["settings"]["data_sha256"] for file in files]
+    assert hashes[0] == hashes[1] != hashes[2]
 
 
 @pytest.mark.parametrize(
@@ -58,6 +96,7 @@ def test_proteins_and_answers_are_reached_by_flags(evaluate, monkeypatch, tmp_pa
         ("--sampler ddim", "belongs to continuous models"),
         ("--allow-code", "--allow-code needs --tasks"),
         ("--sweep steps=1,2", "--sweep needs --tasks or --measures"),
+        ("--encoding cp1252", "--encoding says how to read --data"),
         ("--answers mt_bench", "needs --questions"),
         ("--tasks mbpp", "--allow-code"),
         ("--measures blue", "Did you mean bleu?"),

@@ -37,6 +37,12 @@ def test_a_config_file_loses_no_key_in_silence(tmp_path, content, message):
         parse_settings(dlmjax.load_config(tmp_path / "a.JSON"))
 
 
+def test_a_config_in_another_language_is_not_run_as_python(tmp_path):
+    (tmp_path / "a.yaml").write_text("train:\n  steps: 5\n")
+    with pytest.raises(UsageError, match="Write its keys as JSON"):
+        dlmjax.load_config(tmp_path / "a.yaml")
+
+
 def test_help_imports_no_heavy_library():
     code = (
         "import sys\nfrom dlmjax.cli.main import main\ntry: main(['train', '--help'])\n"

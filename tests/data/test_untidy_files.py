@@ -85,6 +85,8 @@ UNTIDY = {
     "tabs.tsv": table(HEADED, "\t").encode("utf-16"),
     "tabs.csv": table(HEADED, "\t", quoting=csv.QUOTE_ALL).rstrip(),
     "title.csv": table([("My pairs, 2024", "", ""), (), ("", " Prompt", "Response"), *(("7", *p) for p in PAIRS)], ";"),
+    "typed_title.csv": '"Best" pairs, May, 2024\n' + table(HEADED),
+    "spaced.csv": '"prompt", response\n' + table(PAIRS, quoting=csv.QUOTE_ALL).replace('","', '", "'),
     "text.csv": table([("Text",), *HEADED, ("", "")]),
     "joined.csv": table(HEADED[:2] + HEADED[::2]),
     "trailing.csv": table([HEADED[0], *((*pair, "") for pair in PAIRS)]),
@@ -110,12 +112,19 @@ def test_the_newlines_around_a_text_are_no_part_of_it(save, store_of, content):
     assert tokens(store_of(save("a.TXT", content))) == [*"a é\n\nb".encode(), EOS]
 
 
+def test_a_cell_keeps_its_first_space_unless_the_header_is_spaced_too(save, store_of):
+    assert tokens(store_of(save("a.csv", "prompt,response\na, b"))) == [*b"a b", EOS]
+
+
 def test_sharegpt_chats_are_chats(save, store_of):
     said = {"system": "Be brief.", "human": "Hi", "gpt": "Hello"}
     shared = [{"id": 1, "conversations": [{"from": name, "value": value} for name, value in said.items()]}]
     expected = [*b"System: Be brief.\nUser: Hi\nAssistant: Hello", EOS]
     assert tokens(store_of(save("a.json", json.dumps(shared, indent=1)))) == expected
-    turns = [{"Role": role, "Content": said[name]} for role, name in zip(("System", "User", "ASSISTANT"), said, strict=True)]
+    turns = [
+        {"Role": role, "Content": said[name]}
+        for role, name in zip(("System", " User", "ASSISTANT "), said, strict=True)
+    ]
     assert tokens(store_of(save("b.jsonl", lines([{"Messages": turns}])))) == expected
 
 
@@ -140,6 +149,9 @@ GOOD = '{"text": "a"}\n'
         ("a.json", '[\n{"text": "a"},\n', "line 3: the file is cut short"),
         ("a.csv", "a;b\nc;d", r"line 1: there is no field.*\['a', 'b'\].*--prompt-field.*--delimiter"),
         ("a.csv", "a,b\nc,text\nd,e", "line 1: there is no field"),
+        ("a.csv", '"A" title\n\nprompt,response\na,b\nc', "line 5: 1 cell"),
+        ("a.jsonl", '{"instruction": "a", "input": 0, "output": "b"}', "line 1: the field 'input' is of type int"),
+        ("a.txt", "", r"a\.txt is empty.*--skip-bad-records"),
         ("a.csv", "text,text\na,b", "line 1: any of the fields"),
         ("a.csv", 'prompt,response\n"a\nb",c\nd,e,f', r"line 4: 3 cell\(s\), where the header has 2"),
         ("a.csv", "prompt,response,note\na,b,\nc,d,e,", r"line 3: 4 cell\(s\)"),
@@ -167,6 +179,40 @@ def test_the_option_settles_it(tmp_path, save, content, flags, expected):
     command = ["prepare", str(save("a.csv", content)), "--out", str(tmp_path / "out")]
     assert (main(command), main([*command, *flags])) == (2, 0)
     assert tokens(TokenStore(as_path(tmp_path / "out"))) == [*expected.encode(), EOS]
+
+
+def test_an_encoding_that_leaves_the_byte_order_open_is_refused(save, store_of):
+    with pytest.raises(UsageError, match=r"a\.txt.*--encoding"):
+        store_of(save("a.txt", "ab".encode("utf-16-le")), encoding="utf-16")
+
+
+def test_an_empty_file_can_be_skipped_but_not_an_empty_corpus(save, store_of):
+    folder = save("code/__init__.py", "").parent
+    with pytest.raises(UsageError, match=r"Every record .* is bad.*__init__\.py is empty"):
+        store_of(folder, skip_bad_records=True)
+    save("code/a.py", "B")
+    store = store_of(folder, skip_bad_records=True)
+    assert (tokens(store), store.manifests[0].skipped) == ([66, EOS], 1)
+
+
+@pytest.mark.parametrize("given", ["data", "data/*.txt"])
+def test_a_broken_link_is_not_passed_over(tmp_path, save, given):
+    save("data/a.txt", "a").with_name("b.txt").symlink_to(tmp_path / "gone")
+    with pytest.raises(UsageError, match=r"b\.txt is a broken link"):
+        RawCorpus([str(tmp_path / given)])
+
+
+def test_a_file_beside_its_compressed_copy_gets_a_warning(tmp_path, save):
+    save("a.txt", "a")
+    save("a.txt.gz", gzip.compress(b"a"))
+    RawCorpus([str(tmp_path)], report=(said := []).append)
+    assert said[0].startswith(f"Warning: both {tmp_path}/a.txt and a.txt.gz are read")
+
+
+def test_a_store_is_not_written_over_its_own_input(tmp_path, save):
+    save("a.txt", "a")
+    assert main(["prepare", str(tmp_path), "--out", f"{tmp_path}/"]) == 2
+    assert os.listdir(tmp_path) == ["a.txt"]
 
 
 def test_skipped_records_are_counted_once_and_reported_whenever_the_tokens_are_used(tmp_path, save, store_of, capsys):

@@ -1,3 +1,5 @@
+import gzip
+import hashlib
 import json
 
 import numpy as np
@@ -88,6 +90,8 @@ def test_arena_hard_verdicts_swap_sides_and_clear_ones_count_thrice(tmp_path, ca
     assert main(["win-rate", str(write_jsonl(tmp_path / "j.jsonl", records)), "--name", "m", "--json"]) == 0
     found = json.loads(capsys.readouterr().out)
     assert (found["win_rate"], found["questions"], found["unjudged"]) == ((4 + 0.5 + 1) / 8, 3, 1)
+    sha256 = hashlib.sha256((tmp_path / "j.jsonl").read_bytes()).hexdigest()
+    assert found["settings"].items() > {"name": "m", "seed": 0, "judgments_sha256": sha256}.items()
 
 
 def test_mt_bench_and_wildbench_verdicts_are_read_from_either_side(tmp_path):
@@ -107,3 +111,39 @@ def test_mt_bench_and_wildbench_verdicts_are_read_from_either_side(tmp_path):
         judged_win_rate(path, "m")
     with pytest.raises(UsageError, match="It has: base, m, x"):
         judged_win_rate(path, "typo")
+
+
+JUDGED = [{"question_id": n, "model_A": "é", "model_B": "b", "winner": won} for n, won in enumerate(["é", "tie", None])]
+UNTIDY = {
+    "lines.json": "\r\n\r\n".join(map(json.dumps, JUDGED)).encode("utf-8-sig"),
+    "array.json.gz": gzip.compress(json.dumps(JUDGED, indent=1).encode("utf-16")),
+    "sides.jsonl": json.dumps(JUDGED).lower().replace('"winner": "\\u00e9"', '"Winner": "model_a"').encode(),
+    "sheet.CSV": "Verdicts\nQuestion_ID;Model_A;Model_B;Winner\n0;é;b;é\n1;é;b;Tie\n2;é;b;\n".encode(),
+}
+
+
+@pytest.mark.parametrize("name", UNTIDY)
+def test_judgments_give_the_same_rate_however_they_are_saved(tmp_path, name):
+    (tmp_path / name).write_bytes(UNTIDY[name])
+    found = judged_win_rate(tmp_path / name, "é")
+    assert (found.win_rate, found.questions, found.unjudged) == (0.75, 2, 1)
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("a.csv", "uid,model_A,model_B,winner\n1,m,b,m\n2,m,b,mm", r"a\.csv, line 3: the winner 'mm' is not m, b or"),
+        ("a.csv", "a,b\n1,2", r"a\.csv, line 1: too few of the columns"),
+        ("a.json", "[" * 100_000, "nested over 100 deep"),
+    ],
+    ids=["winner", "header", "depth"],
+)
+def test_a_fault_in_judgments_names_its_line(tmp_path, name, content, message):
+    (tmp_path / name).write_text(content)
+    with pytest.raises(UsageError, match=message):
+        judged_win_rate(tmp_path / name, "m")
+
+
+def test_questions_are_read_as_corpora_are(echo, tmp_path):
+    (tmp_path / "q.TSV").write_text("UID\tPrompt\r\na\tcafé", encoding="utf-16")
+    assert write_answers(echo[0], "arena_hard", tmp_path / "q.TSV", tmp_path / "m.jsonl", "m") == ["CAFÉ"]

@@ -140,7 +140,9 @@ def test_nothing_is_moved_when_no_checkpoint_is_sound_and_loading_names_the_earl
         dlmjax.load(workdir)
     (workdir / "checkpoints/3/seal.json").write_text("{")
     before = snapshot(workdir)
-    with pytest.raises(UsageError, match=r"6 is damaged.*\n.*3 is damaged.*\nNo checkpoint is left"):
+    with pytest.raises(
+        UsageError, match=r"6 is damaged.*\n.*3 is damaged.*seal\.json is garbled.*\nNo checkpoint is left"
+    ):
         train(corpus, workdir)
     assert snapshot(workdir) == before
 

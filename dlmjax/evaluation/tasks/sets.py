@@ -7,7 +7,7 @@ from upath import UPath
 
 from dlmjax.data.text import open_text, reading
 from dlmjax.errors import UsageError
-from dlmjax.evaluation.records import Records, existing, read_records
+from dlmjax.evaluation.records import Records, existing, file_sha256, read_records
 from dlmjax.paths import PathLike, as_path
 
 Splits = dict[str, Records]
@@ -16,6 +16,7 @@ HUMANEVAL = ("openai/openai_humaneval", None)
 INFILLING = ("loubnabnl/humaneval_infilling", "HumanEval-SingleLineInfilling")
 MBPP = ("google-research-datasets/mbpp", "full")
 
+_FOLDERS = ("gsm8k", "piqa", "mbpp", "humaneval")
 _CODE_FIELDS = {"prompt": str, "entry_point": str, "canonical_solution": str, "test": str}
 _MBPP_IDS = {"prompt": range(1, 11), "test": range(11, 511), "validation": range(511, 601), "train": range(601, 975)}
 
@@ -24,8 +25,14 @@ def local_splits(data_dir: PathLike | None, path: str, name: str | None) -> Spli
     """Returns the set that the hub has under `path` and `name`, or None if it is not one that we read from files."""
     if data_dir is None or (path, name) not in _READERS:
         return None
-    folder = as_path(data_dir)
-    return _READERS[path, name](folder / "benchmarks" if (folder / "benchmarks").is_dir() else folder)
+    return _READERS[path, name](_root(data_dir))
+
+
+def file_hashes(data_dir: PathLike) -> dict[str, str]:
+    """Hashes each file that a task might read."""
+    root = _root(data_dir)
+    files = (file for folder in _FOLDERS for file in sorted((root / folder).glob("*"), key=str) if file.is_file())
+    return {f"{file.parent.name}/{file.name}": file_sha256(file) for file in files}
 
 
 def from_hub(load_dataset: Callable[..., Any], path: str, name: str | None, **options: Any) -> Any:
@@ -35,6 +42,11 @@ def from_hub(load_dataset: Callable[..., Any], path: str, name: str | None, **op
         cause = str(error).strip().partition("\n")[0]
         mend = "Give its files with --data-dir." if (path, name) in _READERS else "A gated set needs `hf auth login`."
         raise UsageError(f"The hub did not give the data set {path} ({cause}). {mend}") from None
+
+
+def _root(data_dir: PathLike) -> UPath:
+    folder = as_path(data_dir)
+    return folder / "benchmarks" if (folder / "benchmarks").is_dir() else folder
 
 
 def _gsm8k(root: UPath) -> Splits:
