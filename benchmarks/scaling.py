@@ -1,6 +1,7 @@
 """CPU time and peak memory of `prepare`, of the start of training and of `--help`, at a size and at ten times it."""
 
 import argparse
+import gzip
 import json
 import os
 import random
@@ -18,14 +19,14 @@ _TINY_RUN = {
 }
 
 
-def cost(*words: object) -> dict[str, float]:
+def cost(*words: object, exit_status: int = 0) -> dict[str, float]:
     """Runs the command. This process stays small, as a child's peak memory starts from its parent's."""
     command = [sys.executable, "-m", "dlmjax", *map(str, words)]
     environment = os.environ | {"DLMJAX_COMPILE_CACHE": "off"}
     with subprocess.Popen(command, stdout=subprocess.DEVNULL, env=environment) as process:
         _, status, usage = os.wait4(process.pid, 0)
-    if status:
-        raise SystemExit(f"{command} failed.")
+    if os.waitstatus_to_exitcode(status) != exit_status:
+        raise SystemExit(f"{command} did not end with the status {exit_status}.")
     return {"cpu_seconds": round(usage.ru_utime + usage.ru_stime, 2), "peak_megabytes": round(usage.ru_maxrss / 1e3)}
 
 
@@ -40,6 +41,21 @@ def write_corpus(file: Path, megabytes: int) -> Path:
     return file
 
 
+def refusals(folder: Path) -> dict[str, dict[str, float]]:
+    """Each file is one record of 500 MB, far over a limit."""
+    costs = {}
+    for name, start, filler in (
+        ("line.jsonl", '{"text": "', "a"),
+        ("array.json", '[{"text": "', "a"),
+        ("values.json", '[{"text": [', "[],"),
+        ("nesting.json", '[{"text": ', "["),
+    ):
+        with gzip.open(file := folder / f"{name}.gz", "wt", compresslevel=1) as sink:
+            sink.writelines([start, *[filler * (1_000_000 // len(filler))] * 500])
+        costs[name] = cost("prepare", file, "--out", folder / "refused", exit_status=2)
+    return costs
+
+
 def compared(small: dict[str, float], large: dict[str, float]) -> dict[str, object]:
     return {"small": small, "large": large, "ratio": {key: round(large[key] / small[key], 2) for key in small}}
 
@@ -51,6 +67,9 @@ def main() -> None:
     figures: dict[str, object] = {"help": cost("--help"), "train_help": cost("train", "--help")}
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
+        (folder / "word.txt").write_text("word")
+        figures["prepare_one_word"] = cost("prepare", folder / "word.txt", "--out", folder / "word")
+        figures["refusals"] = refusals(folder)
         cost("prepare", write_corpus(folder / "sample.jsonl", 1), "--out", folder / "bpe", "--tokenizer", "bpe:4096")
         for trial, suffix, size, flags in (
             ("jsonl", "jsonl", megabytes, []),
