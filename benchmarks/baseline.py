@@ -6,7 +6,7 @@ import numpy as np
 import torch
 import transformers
 
-from dlmjax.bench import sample, train
+from dlmjax.bench.sizes import STANDARD
 from dlmjax.models.config import ModelConfig
 from dlmjax.models.params import Params
 
@@ -70,9 +70,9 @@ class TrainingBaseline:
         self._optimizer = torch.optim.AdamW(self._model.parameters(), 1e-3, fused=True)
 
     def __call__(self) -> None:
-        tokens = torch.randint(self._config.vocab_size - 2, (train.ROWS, train.LENGTH))
+        tokens = torch.randint(self._config.vocab_size - 2, (STANDARD.rows, STANDARD.length))
         # Evenly spread times, as ours are, so that both score the same share of positions.
-        t = 1e-3 + (1 - 1e-3) * (torch.arange(train.ROWS)[:, None] + torch.rand(())) / train.ROWS
+        t = 1e-3 + (1 - 1e-3) * (torch.arange(STANDARD.rows)[:, None] + torch.rand(())) / STANDARD.rows
         masked = torch.rand(tokens.shape) < t
         logits = bidirectional_logits(self._model, torch.where(masked, self._config.mask_id, tokens))
         losses = torch.nn.functional.cross_entropy(logits[masked], tokens[masked], reduction="none")
@@ -87,9 +87,9 @@ def decode_greedily(
     model: Any,
     prompts: list[list[int]],
     mask_id: int,
-    new_tokens: int = sample.NEW_TOKENS,
-    block_size: int = sample.BLOCK_SIZE,
-    steps: int = sample.STEPS,
+    new_tokens: int = STANDARD.new_tokens,
+    block_size: int = STANDARD.block_size,
+    steps: int = STANDARD.steps,
 ) -> list[list[int]]:
     """Decodes by confidence, with logits and a float32 softmax at every position of every step."""
     start = len(prompts[0])

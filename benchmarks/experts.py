@@ -5,15 +5,17 @@ import statistics
 
 from dlmjax import objectives
 from dlmjax.bench import train, workload
+from dlmjax.bench.sizes import STANDARD
 from dlmjax.cli.huge_pages import restart_with_huge_pages
-from dlmjax.models.config import ExpertConfig
 
 VOCAB_SIZE, REPEATS = 8192, 12
 
 
 def main() -> None:
-    kinds = {"dense": None, "experts": ExpertConfig(count=64, width=176, top_k=4)}
-    steps = {name: train.TrainingWorkload(objectives.masked(), VOCAB_SIZE, experts) for name, experts in kinds.items()}
+    dense = STANDARD.but(vocab_size=VOCAB_SIZE)
+    sparse = dense.but(model={**dense.model, "experts": {"count": 64, "width": 176, "top_k": 4}})
+    sizes = {"dense": dense, "experts": sparse}
+    steps = {name: train.TrainingWorkload(objectives.masked(), size) for name, size in sizes.items()}
     seconds = {name: statistics.mean(times) for name, times in workload.time_in_turns(steps, REPEATS, 2).items()}
     figures = {"seconds_per_step": seconds, "experts_over_dense": seconds["experts"] / seconds["dense"]}
     print(json.dumps(figures | workload.machine(), indent=2))

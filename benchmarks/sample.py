@@ -8,6 +8,7 @@ from typing import Any
 
 from benchmarks import baseline
 from dlmjax.bench import sample, workload
+from dlmjax.bench.sizes import STANDARD
 from dlmjax.cli.huge_pages import restart_with_huge_pages
 
 
@@ -16,7 +17,7 @@ def main() -> None:
     parser.add_argument("--repeats", type=int, default=3)
     args = parser.parse_args()
 
-    standard, long = sample.SamplingWorkload(), sample.SamplingWorkload(1024, "pcd")
+    standard, long = sample.SamplingWorkload(), sample.SamplingWorkload(STANDARD.but(prompt_length=1024), "pcd")
     llama, mask_id = baseline.llama(standard.config, standard.params), standard.config.vocab_size - 1
     decoders: dict[str, Callable[[], Any]] = {
         "baseline": lambda: baseline.decode_greedily(llama, standard.prompts, mask_id),
@@ -37,7 +38,7 @@ def main() -> None:
     times = workload.time_in_turns(tasks, args.repeats)
     seconds = {name: statistics.median(times[name]) for name in decoders}
     figures = {
-        "tokens_per_second": {name: sample.ROWS * sample.NEW_TOKENS / time for name, time in seconds.items()},
+        "tokens_per_second": {name: standard.tokens / time for name, time in seconds.items()},
         "speedup_over_baseline": seconds["baseline"] / seconds["greedy"],
         "same_tokens_as_baseline": tokens["greedy"] == tokens["baseline"],
         "fraction_of_peak": standard.useful_flops() / seconds["greedy"] / peak.flops,

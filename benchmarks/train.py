@@ -9,6 +9,7 @@ import sys
 from benchmarks.baseline import TrainingBaseline
 from dlmjax import objectives
 from dlmjax.bench import train, workload
+from dlmjax.bench.sizes import STANDARD
 from dlmjax.cli.huge_pages import restart_with_huge_pages
 
 
@@ -18,14 +19,15 @@ def main() -> None:
     parser.add_argument("--vocab-size", type=int, default=50_257)
     args = parser.parse_args()
 
+    size = STANDARD.but(vocab_size=args.vocab_size)
     ours = {
-        "masked": train.TrainingWorkload(objectives.masked(), args.vocab_size),
-        "pcd": train.TrainingWorkload(objectives.pcd(), args.vocab_size),
+        "masked": train.TrainingWorkload(objectives.masked(), size),
+        "pcd": train.TrainingWorkload(objectives.pcd(), size),
     }
-    baseline, peak = TrainingBaseline(workload.standard_model(args.vocab_size)), workload.Peak()
+    baseline, peak = TrainingBaseline(size.model_config()), workload.Peak()
     seconds = workload.time_in_turns({"baseline": baseline, **ours, "peak": peak}, args.repeats, warmup=2)
-    masked, pcd = (steps.figures(seconds[name], peak.flops) for name, steps in ours.items())
-    baseline_speed = train.ROWS * train.LENGTH / statistics.mean(seconds["baseline"])
+    masked, pcd = (steps.figures(seconds[name], peak) for name, steps in ours.items())
+    baseline_speed = size.rows * size.length / statistics.mean(seconds["baseline"])
     figures = {
         "masked": masked,
         "pcd": pcd,

@@ -1,4 +1,4 @@
-"""The standard model, and the yardsticks that every benchmark shares."""
+"""The yardsticks that every benchmark shares."""
 
 import os
 import resource
@@ -12,36 +12,16 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from dlmjax.models.config import ModelConfig
-from dlmjax.models.flops import forward_flops
-
-PEAK_SIZE = 2048
-
-
-def standard_model(vocab_size: int = 50_257, context_length: int = 256) -> ModelConfig:
-    return ModelConfig(
-        vocab_size=vocab_size,
-        mask_id=vocab_size - 1,
-        context_length=context_length,
-        layers=4,
-        width=256,
-        heads=4,
-        kv_heads=4,
-        head_dim=64,
-        mlp_width=704,
-    )
-
-
-def forward_flops_per_token(config: ModelConfig, length: int, scored_share: float) -> float:
-    """Useful FLOPs: two a weight, with the head only where it is needed, and attention over `length`."""
-    return forward_flops(config, 1, scored_share, length)
+from dlmjax.bench.sizes import STANDARD, Size
+from dlmjax.parallel.chips import peak_flops
 
 
 class Peak:
-    """The speed of a float32 matmul. Call it in turn with the work that is measured against it."""
+    """The speed of a matmul in the workload's precision. Call it in turn with the work that is measured against it."""
 
-    def __init__(self) -> None:
-        self._matrix, self._multiply = (jax.random.normal(jax.random.key(0), (PEAK_SIZE, PEAK_SIZE)), jax.jit(jnp.dot))
+    def __init__(self, size: Size = STANDARD) -> None:
+        self._matrix = jax.random.normal(jax.random.key(0), (size.matmul, size.matmul), size.model["dtype"])
+        self._multiply, self._size = jax.jit(jnp.dot), size
         self._seconds: list[float] = []
 
     def __call__(self) -> None:
@@ -51,7 +31,15 @@ class Peak:
 
     @property
     def flops(self) -> float:
-        return 2 * PEAK_SIZE**3 / statistics.median(self._seconds)
+        """Of all the workload's devices, of which one is timed."""
+        return self._size.devices * 2 * self._size.matmul**3 / statistics.median(self._seconds)
+
+    def fractions(self, flops_per_second: float) -> dict[str, float]:
+        """Compares with the matmul and, in bfloat16 on a known chip, with its maker's figure."""
+        figures = {"fraction_of_peak": flops_per_second / self.flops}
+        if self._matrix.dtype == jnp.bfloat16 and (published := peak_flops(jax.devices()[0].device_kind)):
+            figures["fraction_of_published_peak"] = flops_per_second / (published * self._size.devices)
+        return figures
 
 
 def time_in_turns(tasks: Mapping[str, Callable[[], Any]], repeats: int, warmup: int = 1) -> dict[str, list[float]]:
@@ -73,5 +61,11 @@ def peak_memory_bytes() -> int:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
 
-def machine() -> dict[str, Any]:
-    return {"device": jax.devices()[0].device_kind, "cpu_cores": os.cpu_count(), "jax": jax.__version__}
+def memory() -> dict[str, float]:
+    on_device = (jax.local_devices()[0].memory_stats() or {}).get("peak_bytes_in_use")
+    return {"peak_memory_gb": peak_memory_bytes() / 1e9} | ({"device_memory_gb": on_device / 1e9} if on_device else {})
+
+
+def machine(size: Size = STANDARD) -> dict[str, Any]:
+    devices = {"device": jax.devices()[0].device_kind, "devices": size.devices}
+    return devices | {"cpu_cores": os.cpu_count(), "jax": jax.__version__}

@@ -2,22 +2,50 @@
 
 import argparse
 import importlib
+from typing import TYPE_CHECKING
 
 from dlmjax.cli.common import add_json_argument, positive, print_json
+from dlmjax.errors import UsageError
+
+if TYPE_CHECKING:
+    from dlmjax.bench.sizes import Size
+
+_SHAPE_FLAGS = {"train": ("size", "rows", "length", "vocab_size"), "sample": ("size", "vocab_size"), "data": ()}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("workload", nargs="?", choices=["train", "sample", "data"], default="train")
-    parser.add_argument("--repeats", type=positive, metavar="N", help="timed repetitions, after warm-up")
+    flag = parser.add_argument
+    flag("workload", nargs="?", choices=list(_SHAPE_FLAGS), default="train")
+    flag("--size", choices=["standard", "accelerator"], help="for a CPU (default), or for every GPU or TPU chip here")
+    flag("--rows", type=positive, metavar="N", help="in a training step, on each device")
+    flag("--length", type=positive, metavar="N", help="of a training row")
+    flag("--vocab-size", type=positive, metavar="N")
+    flag("--repeats", type=positive, metavar="N", help="timed repetitions, after warm-up")
     add_json_argument(parser)
 
 
 def run(args: argparse.Namespace) -> None:
+    for name in _SHAPE_FLAGS["train"]:
+        if getattr(args, name) and name not in _SHAPE_FLAGS[args.workload]:
+            raise UsageError(f"--{name.replace('_', '-')} does not apply to {args.workload}. Leave it out.")
+    options = {} if args.workload == "data" else {"size": _size(args)}
     measure = importlib.import_module(f"dlmjax.bench.{args.workload}").measure
-    figures = measure(args.repeats) if args.repeats else measure()
+    figures = measure(**options, **{"repeats": args.repeats} if args.repeats else {})
     if args.json:
         print_json(figures)
         return
     for name, value in figures.items():
         shown = f"{value:,.{0 if value >= 100 else 3}f}" if isinstance(value, float) else value
         print(f"{name.replace('_', ' '):<28}{shown}")
+
+
+def _size(args: argparse.Namespace) -> "Size":
+    import jax
+
+    from dlmjax.bench.sizes import SIZES
+
+    if args.size == "accelerator" and jax.default_backend() == "cpu":
+        raise UsageError("JAX finds no GPU or TPU. Install the cuda or tpu extra, or leave --size out.")
+    if args.vocab_size and args.vocab_size < 3:
+        raise UsageError("--vocab-size must be at least 3: a word, EOS and the mask.")
+    return SIZES[args.size or "standard"].but(rows=args.rows, length=args.length, vocab_size=args.vocab_size)

@@ -1,14 +1,20 @@
 import io
+import itertools
 import json
 import shlex
 import shutil
 import subprocess
+import types
 
 import pytest
 
 import dlmjax
+from dlmjax.bench import sample as bench_sample
+from dlmjax.bench import train as bench_train
+from dlmjax.bench.sizes import ACCELERATOR, STANDARD
 from dlmjax.cli.main import main
 from dlmjax.display.console import Terminal
+from dlmjax.models.flops import training_flops
 from tests.helpers import COMMAND, ONE_DEVICE, read_metrics, stories, tiny_flags, write_jsonl
 
 
@@ -151,6 +157,27 @@ def test_bench_reports_its_figures(workload):
 
 
 def test_the_standard_workload_counts_61_megaflops_a_token():
-    from dlmjax.bench import workload
+    assert round(training_flops(STANDARD.model_config(), 1, 0.5, 256) / 1e6) == 61
 
-    assert round(3 * workload.forward_flops_per_token(workload.standard_model(), 256, 0.5) / 1e6) == 61
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("workload", "tokens"), [(bench_train, 8 * 2 * 16), (bench_sample, 8 * 2 * 8)])
+def test_the_accelerators_workload_spreads_over_every_device(monkeypatch, workload, tokens):
+    monkeypatch.setattr("dlmjax.bench.workload.peak_flops", lambda kind: 1e9)
+    clock = types.SimpleNamespace(perf_counter=itertools.count().__next__)  # Everything takes a second.
+    monkeypatch.setattr("dlmjax.bench.workload.time", clock)
+    model = {**ACCELERATOR.model, "layers": 1, "width": 16, "heads": 2, "mlp_width": 16}
+    decoding = {"prompts": 2, "prompt_length": 8, "new_tokens": 8, "block_size": 4, "steps": 2}
+    size = ACCELERATOR.but(model=model, vocab_size=32, rows=2, length=16, matmul=100, **decoding)
+    figures = workload.measure(size, repeats=1)
+    assert (figures["devices"], figures["tokens_per_second"]) == (8, tokens)
+    assert figures["fraction_of_peak"] / figures["fraction_of_published_peak"] == pytest.approx(1e9 / 2e6)
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [(["--size", "accelerator"], "no GPU or TPU"), (["sample", "--length", "8"], "--length does not apply to sample")],
+)
+def test_bench_refuses_what_it_cannot_time(capsys, flags, message):
+    assert main(["bench", *flags]) == 2
+    assert message in capsys.readouterr().err

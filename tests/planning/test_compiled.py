@@ -10,6 +10,7 @@ import pytest
 from jax.sharding import NamedSharding, PartitionSpec
 
 from dlmjax import Layout, make_mesh
+from dlmjax.bench.sizes import ACCELERATOR
 from dlmjax.kernels import loss_head
 from dlmjax.kernels.attention import attend
 from dlmjax.planning.compiler import compile_for_tpu
@@ -139,3 +140,9 @@ def test_attention_compiles_for_a_v4_with_a_decoders_odd_shapes():
     with jax.set_mesh(mesh):
         traced = jax.jit(attend).trace(array(6, 9, 24), array(3, 700, 24), array(3, 700, 24), *layouts)
     assert compile_for_tpu(traced, 4).program.kernels() == ["attention_forward"]
+
+
+def test_the_accelerators_benchmark_fits_the_smallest_chip():
+    plan = measure(ACCELERATOR.settings(devices=1), parse_topology("v5e-1"))
+    print(json.dumps(plan.to_json()))
+    assert (plan.fits, plan.estimate, plan.attention_kernel) == (True, False, "mosaic")
