@@ -10,7 +10,7 @@ demo: $(VENV)/.core
 test: $(VENV)/.test
 	$(BIN)/pytest -q -n auto --maxprocesses 8 -m "not slow and not heavy and not tpu"
 
-test-slow: $(VENV)/.test $(VENV)/.baselines $(VENV)/.eval
+test-slow: $(VENV)/.test $(VENV)/.baselines $(VENV)/.eval $(VENV)/.notebooks
 	$(BIN)/pytest -q -n auto --maxprocesses 8 -m "slow or heavy"
 
 # libtpu looks for a TPU whenever JAX starts, so it gets an environment of its own.
@@ -32,6 +32,6 @@ $(VENV)/.core: pyproject.toml | $(BIN)/pip
 	$(BIN)/pip install -e .
 	@touch $@
 
-$(VENV)/.test $(VENV)/.dev $(VENV)/.baselines $(VENV)/.eval $(VENV)/.tpu: $(VENV)/.%: pyproject.toml | $(BIN)/pip
+$(VENV)/.test $(VENV)/.dev $(VENV)/.baselines $(VENV)/.eval $(VENV)/.notebooks $(VENV)/.tpu: $(VENV)/.%: pyproject.toml | $(BIN)/pip
 	$(BIN)/pip install -e ".[$*]"
 	@touch $@

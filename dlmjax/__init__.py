@@ -1,13 +1,15 @@
 """Diffusion language models in JAX, trained for the way they will be decoded."""
 
 import importlib
+import sys
 from typing import TYPE_CHECKING, Any
 
 __version__ = "0.1.0"
 
 if TYPE_CHECKING:
-    from dlmjax import corruption, objectives, sampling
+    from dlmjax import corruption, objectives, sampling, testing
     from dlmjax.config.files import load_config
+    from dlmjax.display.pictures import show
     from dlmjax.errors import TrainingDiverged, UsageError
     from dlmjax.evaluation.control import control_success
     from dlmjax.evaluation.diagnostics.run import diagnose
@@ -42,6 +44,8 @@ __all__ = [
     "make_mesh",
     "objectives",
     "sampling",
+    "show",
+    "testing",
     "train",
 ]
 
@@ -64,8 +68,12 @@ _HOMES = {
     "load": "loading",
     "load_config": "config.files",
     "make_mesh": "parallel.mesh",
+    "show": "display.pictures",
     "train": "training.driver",
 }
+
+if "IPython" in sys.modules:
+    importlib.import_module("dlmjax.display.notebook").register_pictures()
 
 
 def __getattr__(name: str) -> Any:

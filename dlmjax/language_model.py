@@ -3,6 +3,7 @@
 import bisect
 import dataclasses
 import functools
+import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -26,6 +27,8 @@ from dlmjax.sampling.loop import Observer
 from dlmjax.sampling.program import ModelTraits
 
 Prompt = str | Sequence[int] | Sequence[Message]
+
+_LONGEST_CHARACTER = 4  # In UTF-8 bytes, and so in tokens.
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -100,22 +103,23 @@ class LanguageModel:
             first_tokens=self.first_tokens,
             unused_ids=() if self.published else tuple(range(self.tokenizer.vocab_size, self.config.vocab_size)),
         )
+        suffixes = [suffixes] if isinstance(suffixes, str) else suffixes
+        suffix_ids = None if suffixes is None else self._encode(suffixes, with_start=False)
         samples = decode(
             self.network,
             traits,
             self.mesh,
             prompt_ids,
             options,
-            suffixes=None
-            if suffixes is None
-            else self._encode([suffixes] if isinstance(suffixes, str) else suffixes, with_start=False),
+            suffixes=suffix_ids,
             should_stop=should_stop if options.stop_strings else None,
             observer=observer,
         )
-        return [
+        samples = [
             self._with_text(sample.without_slack(self.config.slack_id), prompt, options.stop_strings)
             for sample, prompt in zip(samples, prompt_ids, strict=True)
         ]
+        return list(map(self._with_spelt_trace, samples, prompt_ids, suffix_ids or itertools.repeat(())))
 
     def options(self, decoding: Mapping[str, Any]) -> Decoding:
         """Returns decoding arguments with this model's defaults filled in."""
@@ -169,6 +173,19 @@ class LanguageModel:
             range(1, len(tokens) + 1), len(text), key=lambda n: len(self.tokenizer.decode_after(prompt, tokens[:n]))
         )
         return dataclasses.replace(sample.only(range(count)), finish_reason="stop", text=text)
+
+    def _with_spelt_trace(self, sample: Sample, prompt: Sequence[int], suffix: Sequence[int]) -> Sample:
+        if sample.trace is None:
+            return sample
+        ids, spelt, pieces = [*prompt, *sample.tokens], len(prompt), []
+        for end in range(len(prompt) + 1, len(ids) + 1):
+            piece = self.tokenizer.decode_after(ids[:spelt], ids[spelt:end])
+            is_partial = piece.endswith("\ufffd") and end < len(ids) and end - spelt < _LONGEST_CHARACTER
+            pieces.append("" if is_partial else piece)
+            spelt = spelt if is_partial else end
+        before, after = self.tokenizer.decode(prompt), self.tokenizer.decode_after(ids, suffix)
+        trace = dataclasses.replace(sample.trace, pieces=pieces, prompt=before, suffix=after)
+        return dataclasses.replace(sample, trace=trace)
 
 
 def _as_messages(prompt: Prompt, index: int) -> list[Message]:

@@ -2,6 +2,7 @@
 
 import contextlib
 import datetime
+import html
 import re
 import sys
 import time
@@ -10,8 +11,11 @@ from collections.abc import Callable, Iterator
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
 
+from dlmjax.display.notebook import Slot, running_kernel
+
 _CONTROL_CHARACTERS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 _SECONDS_BETWEEN_PLAIN_LINES = 10.0
+_SECONDS_BETWEEN_NOTEBOOK_BARS = 0.5
 
 
 def printable(text: str) -> str:
@@ -28,13 +32,16 @@ def clock(seconds: float) -> str:
 
 
 class Terminal:
-    """Of many hosts, only the first prints."""
+    """Of many hosts, only the first prints. In a notebook it prints to standard output, which is not shown in red."""
 
     def __init__(self, quiet: bool = False) -> None:
         # Importing the module would bring JAX into commands that need none. Unless it is loaded, there is one host.
         hosts = sys.modules.get("dlmjax.parallel.hosts")
         quiet = quiet or (hosts is not None and not hosts.is_leader())
-        self.console = Console(stderr=True, quiet=quiet, markup=False, highlight=False, emoji=False)
+        self.in_notebook = not quiet and running_kernel() is not None
+        self.console = Console(
+            stderr=not self.in_notebook, force_jupyter=False, quiet=quiet, markup=False, highlight=False, emoji=False
+        )
 
     def say(self, line: str) -> None:
         self.console.print(printable(line), soft_wrap=True)
@@ -42,7 +49,11 @@ class Terminal:
     @contextlib.contextmanager
     def progress(self) -> Iterator[Callable[[float | None, str], None]]:
         """Yields a function that shows the share done, if known, and a status: as a bar, or in a log as lines."""
-        if not (self.console.is_terminal or self.console.is_jupyter):
+        if self.in_notebook:
+            with _notebook_bar() as show:
+                yield show
+            return
+        if self.console.quiet or not self.console.is_terminal:
             last_line = time.monotonic()
 
             def log(share: float | None, status: str) -> None:
@@ -59,3 +70,21 @@ class Terminal:
             yield lambda share, status: bar.update(
                 task, completed=share, total=None if share is None else 1, description=status
             )
+
+
+@contextlib.contextmanager
+def _notebook_bar() -> Iterator[Callable[[float | None, str], None]]:
+    slot, due_at = Slot(), 0.0
+
+    def show(share: float | None, status: str) -> None:
+        nonlocal due_at
+        if time.monotonic() >= due_at:
+            due_at, status = time.monotonic() + _SECONDS_BETWEEN_NOTEBOOK_BARS, printable(status)
+            value = "" if share is None else f' value="{share:.3f}"'
+            slot.draw({"text/html": f"<progress{value}></progress> {html.escape(status)}", "text/plain": status})
+
+    show(None, "starting")
+    try:
+        yield show
+    finally:
+        slot.clear()

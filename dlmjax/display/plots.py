@@ -1,14 +1,20 @@
-"""Draws plots as images to embed in a page. No user's text goes into one: the page has the legend."""
+"""Draws plots as images to embed in a page. A report's plots hold no user's text: the page has the legend."""
 
 import base64
 import io
+import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.image import imsave
 from matplotlib.ticker import MaxNLocator
+
+# Okabe and Ito's, which colour-blind readers can tell apart.
+COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9")
+_SQUARES_PIXELS = 256
 
 Estimate = Mapping[str, float] | None
 Curve = tuple[str, Sequence[tuple[float, Estimate]]]
@@ -50,8 +56,42 @@ def heat_map(grid: Sequence[Sequence[Any]], limits: tuple[float, float], x_label
     return _image(axes)
 
 
+def squares(colours: np.ndarray) -> str:
+    """Enlarges an [N, N, 3] array of bytes, with a line between its squares where they have room for one."""
+    size = max(1, _SQUARES_PIXELS // len(colours))
+    pixels = colours.repeat(size, axis=0).repeat(size, axis=1)
+    if size >= 5:
+        pixels[::size] = pixels[:, ::size] = 255
+    imsave(buffer := io.BytesIO(), pixels, format="png", metadata={"Software": None})  # type: ignore[dict-item]
+    return "data:image/png;base64," + base64.b64encode(buffer.getvalue()).decode()
+
+
+def learning_curves(
+    losses: Mapping[str, np.ndarray], score: tuple[str, np.ndarray] | None, last_step: int, size: tuple[float, float]
+) -> Figure:
+    """Takes [N, 2] arrays of steps and values. The validation score has a panel of its own, as its unit differs."""
+    figure = Figure(size, layout="constrained", facecolor="white")
+    panels = [_labelled(axes, "step", "") for axes in figure.subplots(1, 2 if score else 1, squeeze=False)[0]]
+    for points, colour in zip(losses.values(), itertools.cycle(COLOURS)):
+        panels[0].plot(*points.T, color=colour, linewidth=1.2, marker="." if len(points) == 1 else "")
+    if losses:
+        for text in panels[0].legend(panels[0].lines, list(losses), frameon=False, fontsize="small").get_texts():
+            text.set_parse_math(False)
+    panels[0].set_title("Training", loc="left", fontsize="medium")
+    if score:
+        panels[1].plot(*score[1].T, color=COLOURS[0], marker="o", markersize=4)
+        panels[1].set_title(f"Validation: {score[0]}", loc="left", fontsize="medium")
+    for axes in panels:
+        axes.set_xlim(0, 1.02 * last_step)
+        axes.xaxis.set_major_locator(MaxNLocator(6, integer=True, steps=[1, 2, 5, 10]))
+    return figure
+
+
 def _axes(x_label: str, y_label: str, size: tuple[float, float] = (4.8, 3.0)) -> Axes:
-    axes = Figure(size, layout="constrained").subplots()
+    return _labelled(Figure(size, layout="constrained").subplots(), x_label, y_label)
+
+
+def _labelled(axes: Axes, x_label: str, y_label: str) -> Axes:
     axes.set(xlabel=x_label, ylabel=y_label)
     axes.spines[["top", "right"]].set_visible(False)
     axes.grid(alpha=0.25)

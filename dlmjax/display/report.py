@@ -1,16 +1,13 @@
 """Shows a diagnosis: as one HTML file that needs nothing else, and as a few lines of text."""
 
-import importlib.resources
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
-import jinja2
-
 from dlmjax.display import plots
 from dlmjax.display.findings import SECTIONS, Section
+from dlmjax.display.plots import COLOURS
+from dlmjax.display.templates import render
 
-# Okabe and Ito's, which colour-blind readers can tell apart.
-_COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9")
 _ORACLE_COLOUR = "#555555"
 
 Model = Mapping[str, Any]
@@ -24,7 +21,7 @@ class _Plot(NamedTuple):
 
 def render_report(diagnosis: Mapping[str, Any]) -> str:
     models = [
-        model | {"colour": _ORACLE_COLOUR if model["role"] == "oracle" else _COLOURS[index % len(_COLOURS)]}
+        model | {"colour": _ORACLE_COLOUR if model["role"] == "oracle" else COLOURS[index % len(COLOURS)]}
         for index, model in enumerate(diagnosis["models"])
     ]
     sections = [
@@ -32,9 +29,7 @@ def render_report(diagnosis: Mapping[str, Any]) -> str:
         for section in SECTIONS
         if (rows := _rows(section, models))
     ]
-    source = importlib.resources.files("dlmjax.display").joinpath("report.html").read_text(encoding="utf-8")
-    template = jinja2.Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True).from_string(source)
-    return template.render(models=models, sections=sections, settings=diagnosis["settings"], notes=_notes(models))
+    return render("report.html", models=models, sections=sections, settings=diagnosis["settings"], notes=_notes(models))
 
 
 def headlines(diagnosis: Mapping[str, Any]) -> str:

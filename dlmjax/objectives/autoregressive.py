@@ -31,4 +31,4 @@ def ar(*, score_prompt: bool = False) -> Objective:
             weights=predicts_next / jnp.maximum(counted.sum(), 1),
         )
 
-    return Objective(corrupt, pattern=pattern)
+    return Objective(corrupt, pattern=pattern, is_bound=True)

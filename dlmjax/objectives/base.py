@@ -36,3 +36,6 @@ class Objective(NamedTuple):
     """Asks for a slack token, as `context.slack_id`, and for unpacked rows."""
     latent: LatentConfig | None = None
     """Asks for an `EmbeddingDenoiser` as the model, in place of a `Transformer`."""
+    is_bound: bool = False
+    """Claims that the expected loss bounds the negative log-likelihood a token, and equals it for a perfect model.
+    Only `dlmjax.testing.check_objective` reads it."""

@@ -75,7 +75,8 @@ def continuous(
             errors = mean_square(prediction - jnp.where(is_source | (t == 0)[:, None, None], embedded, z0))
         if loss_aware:
             per_token = jax.lax.stop_gradient(errors) / jnp.maximum(view.weights.sum(axis=1), 1e-30)
-            terms["squares_by_t"], terms["counts_by_t"] = (jnp.zeros(steps).at[t].add(x) for x in (per_token**2, 1.0))
+            by_row = per_token**2, view.weights.any(axis=1)  # A row of padding tells nothing of its t.
+            terms["squares_by_t"], terms["counts_by_t"] = (jnp.zeros(steps).at[t].add(x) for x in by_row)
         terms["mse_loss"] = errors @ extras["importance"]
         terms["rounding_loss"], _ = model.cross_entropy(z0, view.targets, view.weights)
         return terms | {"loss": terms["mse_loss"] + abar[-1] * mean_square(z0).sum() + terms["rounding_loss"]}

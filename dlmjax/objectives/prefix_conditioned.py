@@ -127,6 +127,7 @@ def pcd(
         ar_weight=ar_weight,
         diffusion_weight=diffusion_weight,
         blocks=blocks,
+        roles_are_tight=next_token_labels and not (predict_boundary or window or (score_prompt and odds[1])),
     )
 
 

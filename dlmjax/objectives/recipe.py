@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Int, PRNGKeyArray
 
 from dlmjax.corruption import Schedule, draw_masks, draw_times
+from dlmjax.corruption.masking import T_RANGE
 from dlmjax.corruption.position_bias import position_biased
 from dlmjax.errors import UsageError
 from dlmjax.models.transformer import Transformer
@@ -70,10 +71,12 @@ def denoising(
     position_bias: float = 0.0,
     papl: Papl | None = None,
     ctc: Ctc | None = None,
+    roles_are_tight: bool = True,
 ) -> Objective:
     """Builds (ar_weight · Σ next-token CE + diffusion_weight · Σ m'/m · masked CE) / counted tokens.
 
-    With `weighted` off, m'/m is dropped and the denominator counts the scored positions.
+    With `weighted` off, m'/m is dropped and the denominator counts the scored positions. `roles_are_tight` says
+    that each counted token is scored once, with all the context that the chain rule gives it.
     """
     if not 0 < t_range[0] <= t_range[1] <= 1:
         raise UsageError(f"t_range must satisfy 0 < low <= high <= 1; got {t_range}.")
@@ -142,7 +145,11 @@ def denoising(
             terms["loss"] -= ctc.weight * gain
         return terms
 
-    return Objective(corrupt, loss, pattern=pattern, uses_slack=ctc is not None)
+    covers_all_t = t_range[0] <= T_RANGE[0] and t_range[1] == 1
+    is_bound = (
+        roles_are_tight and weighted and covers_all_t and ar_weight == diffusion_weight == 1 and not (papl or ctc)
+    )
+    return Objective(corrupt, loss, pattern=pattern, uses_slack=ctc is not None, is_bound=is_bound)
 
 
 def _block_numbers(layout: Layout) -> Int[Array, "B L"]:

@@ -21,6 +21,11 @@ class Trace:
     """The steps that this sample took."""
     forward_passes: int
     """Its steps, and the passes that only filled a cache. Guidance doubles a pass's rows."""
+    pieces: list[str] = dataclasses.field(default_factory=list)
+    """Each token's text. Of tokens that spell one character together, the last has it."""
+    prompt: str = ""
+    """The text before the sample, as the model saw it."""
+    suffix: str = ""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,7 +42,9 @@ class Sample:
     def only(self, kept: Sequence[int]) -> "Sample":
         """Keeps the tokens at these places, and their entries in the trace."""
         fields = vars(self.trace).items() if self.trace else ()
-        lists: dict[str, Any] = {name: [row[at] for at in kept] for name, row in fields if isinstance(row, list)}
+        lists: dict[str, Any] = {
+            name: [row[at] for at in kept] for name, row in fields if row and isinstance(row, list)
+        }
         trace = self.trace and dataclasses.replace(self.trace, **lists)
         return dataclasses.replace(self, tokens=[self.tokens[at] for at in kept], trace=trace)
 

@@ -5,6 +5,7 @@ import dataclasses
 import signal
 import time
 from collections.abc import Iterator, Mapping
+from pathlib import Path
 from typing import Any, TypeAlias
 
 import jax
@@ -15,6 +16,8 @@ from dlmjax.config.parsing import parse_settings
 from dlmjax.config.settings import Settings
 from dlmjax.data.pipeline import batches
 from dlmjax.display.console import Terminal
+from dlmjax.display.curve import Curve, LiveCurve
+from dlmjax.display.notebook import running_kernel
 from dlmjax.evaluation.unigram import unigram_entropy
 from dlmjax.language_model import LanguageModel
 from dlmjax.models.lora import without_adapters
@@ -49,6 +52,7 @@ class Outcome:
     model: LanguageModel
     validation: Validation | None
     """The last one, if this call made any."""
+    is_interrupted: bool = False
 
 
 def train(
@@ -56,21 +60,28 @@ def train(
 ) -> LanguageModel:
     """Trains a model, or resumes its training, and returns it.
 
-    Ctrl-C and SIGTERM finish the step and save it before they take effect. On many hosts, call it on each:
-    they find each other through the environment, or through an earlier `dlmjax.join_hosts`.
+    Ctrl-C and SIGTERM finish the step and save it before they take effect. A notebook shows a live curve, and
+    its interrupt saves the step and returns the model as it stands. On many hosts, call it on each: they find
+    each other through the environment, or through an earlier `dlmjax.join_hosts`.
 
     Args:
       config: from `dlmjax.load_config`, a nested dict of the keys to change, or a preset's or file's name.
       workdir: where the run is kept.
       objective: your own, in place of the one that the config names.
-      quiet: print nothing.
+      quiet: print and draw nothing.
     """
     hosts.join_hosts()
     with hosts.together():
-        return run_training(config, workdir, objective, Terminal(quiet)).model
+        return run_training(config, workdir, objective, Terminal(quiet), running_kernel() is not None).model
 
 
-def run_training(config: Config, workdir: PathLike, objective: Objective | None, terminal: Terminal) -> Outcome:
+def run_training(
+    config: Config,
+    workdir: PathLike,
+    objective: Objective | None,
+    terminal: Terminal,
+    returns_if_interrupted: bool = False,
+) -> Outcome:
     settings = parse_settings(config if isinstance(config, ConfigDict | Mapping) else load_config(config))
     if (custom := settings.objective.custom if objective is None else objective) is not None:
         own = settings.objective.model_copy(update={"name": "custom", "custom": custom})
@@ -78,7 +89,10 @@ def run_training(config: Config, workdir: PathLike, objective: Objective | None,
     use_compile_cache()
     workdir = as_path(workdir)
     with shortages_explained(settings, workdir), sole_trainer(workdir, terminal.say):
-        return _carry_out(set_up(settings, workdir, terminal.say), terminal)
+        outcome = _carry_out(set_up(settings, workdir, terminal.say), terminal)
+    if outcome.is_interrupted and not returns_if_interrupted:
+        raise KeyboardInterrupt
+    return outcome
 
 
 def _carry_out(run: Run, terminal: Terminal) -> Outcome:
@@ -89,20 +103,21 @@ def _carry_out(run: Run, terminal: Terminal) -> Outcome:
         check_state_fits(run.trainer.abstract_state)
         run, state = first_sound_state(run, terminal.say)
         if run.first_step == run.settings.train.steps:
-            terminal.say("The run is already finished. Raise train.steps to extend it.")
+            with _open_curve(run, terminal):
+                terminal.say("The run is already finished. Raise train.steps to extend it.")
             return Outcome(run.model(state.params), None)
         if hosts.is_leader():
             write_record(run.workdir, run.record, run.tokenizer, is_new=not run.is_resumed)
         await_record(run.workdir)
         use_compile_cache(shared=run.workdir / "compiled")
-        state, validation = _take_steps(run, state, terminal)
-    if validation is not None:
+        outcome = _take_steps(run, state, terminal)
+    if outcome.validation is not None and not outcome.is_interrupted:
         yardstick = "" if run.record.model.latent else f"; the corpus's unigram entropy is {baseline:.3f}"
-        terminal.say(f"Finished with a {validation.summary}{yardstick}.")
-    return Outcome(run.model(state.params), validation)
+        terminal.say(f"Finished with a {outcome.validation.summary}{yardstick}.")
+    return outcome
 
 
-def _take_steps(run: Run, state: TrainState, terminal: Terminal) -> tuple[TrainState, Validation | None]:
+def _take_steps(run: Run, state: TrainState, terminal: Terminal) -> Outcome:
     settings, mesh, first, last = run.settings, run.trainer.mesh, run.first_step, run.settings.train.steps
     validate, validation, size = Validator(run), None, settings.train.batch_size
     rows = own_rows(size, mesh)
@@ -113,8 +128,9 @@ def _take_steps(run: Run, state: TrainState, terminal: Terminal) -> tuple[TrainS
         batches(run.stream, size, run.record.row_at(first), last - first, settings.data.threads, rows) as data,
         Profiler(settings.log.profile_steps, writer.board_folder) as profiler,
         terminal.progress() as show,
+        _open_curve(run, terminal) as curve,
     ):
-        monitor = Monitor(settings, writer, find_utilization(run), show, terminal.say)
+        monitor = Monitor(settings, writer, find_utilization(run), show, terminal.say, curve)
         agreement = Agreement(mesh, signals)
         for step in range(first + 1, last + 1):
             with profiler.step(step, monitor.paused):
@@ -136,6 +152,7 @@ def _take_steps(run: Run, state: TrainState, terminal: Terminal) -> tuple[TrainS
                         # Records come first, so that a kill just after the save loses none of them.
                         if evaluating:
                             validation = validate(state, step, writer)
+                            curve.add(step, validation.metrics)
                             terminal.say(f"Step {step}: {validation.summary}")
                     except Exception:
                         # A fault in validation must not cost the training before it, but a save takes every host.
@@ -154,10 +171,11 @@ def _take_steps(run: Run, state: TrainState, terminal: Terminal) -> tuple[TrainS
             if stopping:
                 break
     if step < last:
-        terminal.say(f"Saved step {step}. The same command resumes from it.")
+        terminal.say(f"Saved step {step}. The same {'call' if terminal.in_notebook else 'command'} resumes from it.")
         hosts.meet()
-        raise KeyboardInterrupt if verdict.signal == signal.SIGINT else SystemExit(128 + verdict.signal)
-    return state, validation
+        if verdict.signal != signal.SIGINT:
+            raise SystemExit(128 + verdict.signal)
+    return Outcome(run.model(state.params), validation, is_interrupted=step < last)
 
 
 def _is_save_due(settings: Settings, step: int, minutes_unsaved: float) -> bool:
@@ -181,6 +199,12 @@ def _open_metrics(run: Run) -> Iterator[MetricsSink]:
         yield writer
 
 
+def _open_curve(run: Run, terminal: Terminal) -> Curve:
+    if not terminal.in_notebook:
+        return Curve()
+    return LiveCurve(run.workdir / "metrics.jsonl", run.first_step, run.settings.train.steps)
+
+
 def _flush_or_warn(writer: MetricsSink, terminal: Terminal) -> None:
     """A failed upload of the metrics must not cost the checkpoint. The next one sends them again."""
     try:
@@ -195,10 +219,12 @@ def _introduce(run: Run, terminal: Terminal) -> None:
     devices = f"{mesh.size} of {jax.device_count()}" if mesh.size < jax.device_count() else mesh.size
     tokens = sum(selection.tokens for selection in run.corpora.selections)
     epochs = settings.train.steps * settings.train.batch_size / sum(map(len, run.corpora.train))
+    # A notebook's output gets shared, so it should not name its author's folders.
+    place = str(run.workdir).removeprefix(f"{Path.cwd()}/") if terminal.in_notebook else run.workdir
     terminal.say(
         f"Training {count_params(model):,} parameters with the {settings.objective.name} objective "
         f"({run.record.pattern.attention} attention) on {devices} {jax.default_backend()} device(s)"
-        f"{f' of {hosts.count()} hosts' * (hosts.count() > 1)}{f' ({axes})' if axes else ''}, in {run.workdir}"
+        f"{f' of {hosts.count()} hosts' * (hosts.count() > 1)}{f' ({axes})' if axes else ''}, in {place}"
     )
     terminal.say(
         f"{settings.train.steps:,} steps of {settings.train.batch_size} x {settings.data.seq_len} tokens: "

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 
 from dlmjax.config.settings import Settings
 from dlmjax.display.console import clock
+from dlmjax.display.curve import Curve
 from dlmjax.errors import TrainingDiverged
 from dlmjax.parallel.transfer import fetch
 from dlmjax.training.utilization import Utilization
@@ -28,9 +29,10 @@ class Monitor:
         utilization: Utilization | None,
         show: Callable[[float | None, str], None],
         say: Callable[[str], None],
+        curve: Curve,
     ) -> None:
         self._settings, self._writer, self._show, self._say = settings, writer, show, say
-        self._utilization = utilization
+        self._utilization, self._curve = utilization, curve
         self._pending: tuple[int, Terms] | None = None
         self._smooth: dict[str, float] = {}
         self._last_time: float | None = None
@@ -54,6 +56,7 @@ class Monitor:
             self._writer.write(step, {"loss": metrics["loss"], **metrics, **self._timings(metrics)})
             self._since_line = dict.fromkeys(self._since_line, 0.0)
         self._show(step / train.steps, self._status(step))
+        self._curve.add(step, metrics)
 
         if self.skipped_in_a_row:
             self._say(

@@ -18,6 +18,7 @@ _PROMPT_TOKENS = 16
 class Validation:
     summary: str
     samples: list[dict[str, str]]
+    metrics: dict[str, Any]
 
 
 class Validator:
@@ -42,7 +43,7 @@ class Validator:
             values["samples"] = samples
             writer.write_texts(step, [sample["prompt"] + sample["text"] for sample in samples])
         writer.write(step, values)
-        return Validation(summary, samples)
+        return Validation(summary, samples, values)
 
     def _score(self, params: Any) -> tuple[str, dict[str, Any]]:
         """Returns a phrase for the terminal, and the metrics with the main one first."""

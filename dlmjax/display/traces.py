@@ -1,0 +1,50 @@
+"""Draws decoding traces as a few still frames, which a script then replaces with a player."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from dlmjax.display.console import printable
+from dlmjax.display.templates import render
+from dlmjax.sampling import Sample
+
+_STILLS = 4
+_CONTEXT_CHARACTERS = 200
+
+
+def render_traces(names: Sequence[str], samples: Sequence[Sample]) -> str:
+    """The samples share one clock, so that they can be compared step by step."""
+    drawn = [_describe(name, sample) for name, sample in zip(names, samples, strict=True)]
+    has_remasks = any(token["remasks"] for sample in drawn for token in sample["tokens"])
+    return render("trace.html", samples=drawn, steps=max(sample["steps"] for sample in drawn), has_remasks=has_remasks)
+
+
+def _describe(name: str, sample: Sample) -> dict[str, Any]:
+    trace = sample.trace
+    assert trace is not None
+    pieces = trace.pieces if any(trace.pieces) else [f" {token}" for token in sample.tokens]
+    tokens: list[dict[str, Any]] = [
+        {"text": printable(piece), "shown_at": step + 1, "confidence": confidence, "remasks": remasks}
+        for piece, step, confidence, remasks in zip(pieces, trace.step, trace.confidence, trace.remasks, strict=True)
+    ]
+
+    def still(step: int) -> str:
+        return "".join(token["text"] if token["shown_at"] <= step else _covered(token["text"]) for token in tokens)
+
+    # Steps that fill slots after the EOS leave no token, so the stills span only those that do.
+    times = [token["shown_at"] for token in tokens] or [trace.steps]
+    moments = dict.fromkeys(np.linspace(min(times), max(times), _STILLS).round().astype(int).tolist())
+    return {
+        "name": printable(name),
+        "prompt": printable("…" * (len(trace.prompt) > _CONTEXT_CHARACTERS) + trace.prompt[-_CONTEXT_CHARACTERS:]),
+        "suffix": printable(trace.suffix[:_CONTEXT_CHARACTERS] + "…" * (len(trace.suffix) > _CONTEXT_CHARACTERS)),
+        "tokens": tokens,
+        "steps": trace.steps,
+        "has_eos": sample.finish_reason == "eos",
+        "stills": [(step, still(step)) for step in moments],
+    }
+
+
+def _covered(text: str) -> str:
+    return "".join(character if character == "\n" else "░" for character in text)

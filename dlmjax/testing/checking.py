@@ -1,0 +1,116 @@
+"""Runs the checks of an objective."""
+
+import traceback
+from collections.abc import Callable, Collection
+
+import jax
+
+from dlmjax.errors import UsageError, suggestion
+from dlmjax.objectives import Objective
+from dlmjax.testing.bound import check_bound
+from dlmjax.testing.examples import require_objective
+from dlmjax.testing.gradients import check_gradients
+from dlmjax.testing.leaks import check_leaks
+from dlmjax.testing.padding import check_padding
+from dlmjax.testing.report import Finding, Report
+from dlmjax.testing.rig import SPECIAL_TOKENS, Rig
+from dlmjax.testing.splitting import check_microbatches, check_sharding
+from dlmjax.training.inspection import check_protocol, infer_pattern
+
+CHECKS = {
+    "gradients": check_gradients,
+    "padding": check_padding,
+    "leaks": check_leaks,
+    "microbatches": check_microbatches,
+    "sharding": check_sharding,
+    "bound": check_bound,
+}
+_SHORTEST_ROW, _LONGEST_DEFAULT_ROW = 16, 192
+
+
+def check_objective(
+    objective: Objective, *, skip: str | Collection[str] = (), seq_len: int | None = None, vocab_size: int = 32
+) -> Report:
+    """Looks for the faults that would otherwise show only as a poor run, on a tiny random model.
+
+    After `protocol`, which is what training itself would refuse, the checks are `gradients`, `padding`, `leaks`,
+    `microbatches`, `sharding` and, if the objective `is_bound`, `bound`. docs/objectives.md says what each does.
+    In a test, write `check_objective(objective).assert_ok()`.
+
+    Args:
+      objective: yours, or a built-in one.
+      skip: the checks to leave out. `sharding` cannot run on a single device.
+      seq_len: of the rows. By default 16, or one and a half of the pattern's blocks, up to 192.
+      vocab_size: of the model, for an objective that has a table over tokens.
+    """
+    require_objective(objective)
+    skip = [skip] if isinstance(skip, str) else skip
+    for name in skip:
+        if name not in CHECKS:
+            raise UsageError(f"There is no check {name!r} to skip. {suggestion(name, CHECKS)}")
+    if seq_len is None:
+        block_size = (objective.pattern and objective.pattern.block_size) or 0
+        seq_len = min(max(_SHORTEST_ROW, 3 * block_size // 2), _LONGEST_DEFAULT_ROW)
+    if seq_len < _SHORTEST_ROW or vocab_size < SPECIAL_TOKENS + 2:
+        raise UsageError(f"seq_len must be at least {_SHORTEST_ROW}, and vocab_size at least {SPECIAL_TOKENS + 2}.")
+
+    rig = Rig(objective, seq_len, vocab_size)
+    with jax.default_matmul_precision("highest"):  # An accelerator's default would pass for a difference.
+        findings = {"protocol": _run(_check_protocol, rig)}
+        for name, check in CHECKS.items():
+            if name in skip:
+                findings[name] = Finding("skipped", "You left it out.")
+            elif findings["protocol"].status == "failed":
+                findings[name] = Finding("not run", "The protocol must be kept first.")
+            else:
+                findings[name] = _run(check, rig)
+    return Report(findings)
+
+
+def _check_protocol(rig: Rig) -> Finding:
+    objective = rig.objective
+    check_protocol(rig.trainer, rig.batch)
+    if objective.pattern is None:
+        infer_pattern(rig.trainer, rig.batch)
+    state = rig.trainer.abstract_state.objective
+    if jax.tree.leaves(state):
+        view = jax.eval_shape(rig.trainer.corrupt, rig.batch, 0, state)
+        after = jax.eval_shape(objective.update, state, jax.eval_shape(rig.trace_evaluate, rig.params, view).terms)
+        if jax.tree.map(lambda leaf: leaf.shape, after) != jax.tree.map(lambda leaf: leaf.shape, state):
+            return Finding("failed", "update must return a state with the structure and shapes of init's.")
+    return Finding("passed", "corrupt gives a View that can be cut into rows, and loss gives a scalar loss.")
+
+
+def _run(check: Callable[[Rig], Finding], rig: Rig) -> Finding:
+    try:
+        return check(rig)
+    except FloatingPointError:
+        return Finding("not run", "The loss or its gradient is not finite, so there is nothing to compare.")
+    except UsageError as error:
+        return Finding("failed", str(error), error=error)
+    except Exception as error:  # Users' code can raise anything.
+        return Finding("failed", _describe(error), _advise(error), error)
+
+
+def _describe(error: Exception) -> str:
+    """Names the innermost line that is the user's own."""
+    libraries = "dlmjax", "jax", "flax", "optax", "chex", "numpy", "contextlib", "functools"
+    places = [
+        f" in {frame.f_code.co_name}, line {line}"
+        for frame, line in traceback.walk_tb(error.__traceback__)
+        if frame.f_globals.get("__name__", "").partition(".")[0] not in libraries
+    ]
+    first_line = str(error).strip().partition("\n")[0]
+    return f"{type(error).__name__}{places[-1] if places else ''}: {first_line}"
+
+
+def _advise(error: Exception) -> str:
+    needs_values = (
+        jax.errors.ConcretizationTypeError,
+        jax.errors.TracerArrayConversionError,
+        jax.errors.TracerIntegerConversionError,
+        jax.errors.NonConcreteBooleanIndexError,
+    )
+    if isinstance(error, needs_values):
+        return "Likely cause: a Python if, NumPy or a boolean index on a traced array. Use jnp.where."
+    return "The report's assert_ok() shows the traceback."

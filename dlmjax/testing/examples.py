@@ -1,0 +1,118 @@
+"""Batches and views from a few strings, to look at."""
+
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from dlmjax.data.rows import Row
+from dlmjax.data.splits import PrefixSampler
+from dlmjax.data.tokenizer import Tokenizer
+from dlmjax.data.tokenizer_specs import is_trained, make_tokenizer
+from dlmjax.errors import UsageError
+from dlmjax.objectives import Objective
+from dlmjax.types import Batch, Context, View
+
+Text = str | tuple[str, str]
+
+
+def make_batch(
+    texts: str | Sequence[Text],
+    tokenizer: Tokenizer | str = "bytes",
+    *,
+    seq_len: int | None = None,
+    prefix_ratio: float = 0.5,
+    pack: bool = False,
+    eos_fill: bool = False,
+) -> Batch:
+    """Makes the batch that training would make of these documents. Each ends with an EOS.
+
+    Args:
+      texts: running text, or (prompt, response) pairs.
+      tokenizer: a model's `tokenizer`, or a name as in `data.tokenizer`.
+      seq_len: by default just enough.
+      prefix_ratio: the share of running text that is its prefix. A pair's prefix is its prompt.
+      pack: join running text and cut it into rows, in place of a row for each document.
+      eos_fill: fill a document's row with scored EOS, in place of padding.
+
+    >>> batch = make_batch(["abc", ("q", "a")])
+    >>> batch.segments.tolist(), batch.is_prefix.sum(axis=1).tolist(), batch.is_prompt.sum(axis=1).tolist()
+    ([[1, 1, 1, 1], [1, 1, 1, 0]], [2, 1], [0, 1])
+    """
+    tokenizer = _resolve(tokenizer)
+    pairs = [_as_pair(text, number) for number, text in enumerate([texts] if isinstance(texts, str) else texts, 1)]
+    if not pairs or (seq_len is not None and seq_len < 1):
+        raise UsageError("A batch needs at least one text, and a seq_len of at least 1.")
+    prompts = [tokenizer.encode(prompt) for prompt, _ in pairs]
+    documents = [
+        [*prompt, *tokenizer.encode(text), tokenizer.eos_id] for prompt, (_, text) in zip(prompts, pairs, strict=True)
+    ]
+    if pack:
+        if any(prompts) or eos_fill:
+            raise UsageError("Only running text can be packed, and packed rows have no fill. Leave pack out.")
+        stream = [token for document in documents for token in document]
+        documents = [stream[start:][:seq_len] for start in range(0, len(stream), seq_len or len(stream))]
+        prompts = [[] for _ in documents]
+    longest = max(map(len, documents))
+    if longest > (seq_len := seq_len or longest):
+        raise UsageError(f"The longest text has {longest} tokens with its EOS, and seq_len is {seq_len}. Raise it.")
+
+    def row(document: list[int], prompt: list[int]) -> Row:
+        columns, tokens = np.arange(seq_len), np.full(seq_len, tokenizer.eos_id, np.int32)
+        tokens[: len(document)] = document
+        numbers = 1 + np.append(0, np.cumsum(tokens[:-1] == tokenizer.eos_id)) * pack
+        is_fill = (columns >= len(document)) & eos_fill
+        segments = np.where((columns < len(document)) | is_fill, numbers, 0).astype(np.int32)
+        return Row(tokens, segments, columns < len(prompt), is_fill)
+
+    sampler, rng = PrefixSampler("ratio", prefix_ratio), np.random.default_rng(0)
+    rows = [sampler.split(own, rng) for own in map(row, documents, prompts)]
+    return jax.tree.map(lambda *fields: jnp.asarray(np.stack(fields)), *rows)
+
+
+def make_view(
+    objective: Objective,
+    texts: Batch | str | Sequence[Text],
+    tokenizer: Tokenizer | str = "bytes",
+    *,
+    seed: int = 0,
+    step: int = 0,
+) -> View:
+    """Corrupts texts, or a batch that was made with the same tokenizer, as training would at this step.
+
+    >>> from dlmjax.objectives import ar
+    >>> make_view(ar(), "abc").weights.tolist()
+    [[0.25, 0.25, 0.25, 0.0]]
+    """
+    require_objective(objective)
+    tokenizer = _resolve(tokenizer)
+    batch = texts if isinstance(texts, Batch) else make_batch(texts, tokenizer)
+    tokenizer = tokenizer.with_slack() if objective.uses_slack else tokenizer
+
+    def corrupt(key: jax.Array, batch: Batch, step: jax.Array) -> View:
+        ids = tokenizer.mask_id, tokenizer.eos_id, tokenizer.vocab_size
+        return objective.corrupt(key, batch, Context(*ids, step, objective.init(), tokenizer.slack_id))
+
+    return jax.jit(corrupt)(jax.random.key(seed), batch, step)
+
+
+def require_objective(objective: object) -> None:
+    if not isinstance(objective, Objective):
+        mend = "Call it, or wrap it as dlmjax.Objective(corrupt)." if callable(objective) else ""
+        raise UsageError(f"Give a dlmjax.Objective, such as dlmjax.objectives.pcd(); got {objective!r:.60}. {mend}")
+
+
+def _resolve(tokenizer: Tokenizer | str) -> Tokenizer:
+    if isinstance(tokenizer, str) and is_trained(tokenizer):
+        raise UsageError(f"{tokenizer} is trained on a corpus. Give the tokenizer of a model, as lm.tokenizer.")
+    return make_tokenizer(tokenizer) if isinstance(tokenizer, str) else tokenizer
+
+
+def _as_pair(text: Text, number: int) -> tuple[str, str]:
+    match text:
+        case str():
+            return "", text
+        case (str(prompt), str(response)):
+            return prompt, response
+    raise UsageError(f"Text {number} must be a string or a (prompt, response) pair; got {text!r:.60}.")

@@ -1,0 +1,111 @@
+"""Whether a prediction can see the token that it is scored against.
+
+Each token of the batch is changed in turn, under the same noise. Where that changes a scored position's label, the
+hidden state that reaches the head there must stay as it was.
+"""
+
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jaxtyping import Array, Bool, Float, Int
+
+from dlmjax.kernels.attention import visibility
+from dlmjax.models.params import Params, bind
+from dlmjax.models.transformer import Transformer
+from dlmjax.testing.report import Finding
+from dlmjax.testing.rig import Rig, compiled, draws
+from dlmjax.types import View
+
+_DRAWS = 4
+_TOLERANCE = 1e-4
+
+
+class _Prediction(NamedTuple):
+    hidden: Float[Array, "B L D"]
+    labels: Int[Array, "B L"]
+    scored: Bool[Array, "B L"]
+
+
+class _Spy:
+    """Stands in for the model, and notes what the loss asks of its head."""
+
+    def __init__(self, model: Transformer, view: View, trusts_view: bool) -> None:
+        self._model, self._view, self._trusts_view = model, view, trusts_view
+        self.predictions: list[_Prediction] = []
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._model, name)
+
+    def __call__(self, *arguments: Any, **keywords: Any) -> Array:
+        return self._model(*arguments, **keywords)
+
+    def cross_entropy(self, hidden: Array, targets: Array, weights: Array) -> tuple[Array, Array]:
+        scored = (self._view.weights if self._trusts_view else weights) != 0
+        self.predictions.append(_Prediction(hidden, targets, scored))
+        return self._model.cross_entropy(hidden, targets, weights)
+
+    def log_probs(self, hidden: Array, targets: Array, where: Array) -> Array:
+        # A loss may ask for more than it goes on to weigh.
+        scored = where & (self._view.weights != 0) if targets is self._view.targets else where
+        self.predictions.append(_Prediction(hidden, targets, scored))
+        return self._model.log_probs(hidden, targets, where)
+
+    def logits(self, hidden: Array) -> Array:
+        targets, weights = self._view.targets, self._view.weights
+        if hidden.shape[:-1] in (targets.shape, self._view.inputs.shape):
+            self.predictions.append(_Prediction(hidden[:, : targets.shape[1]], targets, weights != 0))
+        return self._model.logits(hidden)
+
+
+def check_leaks(rig: Rig) -> Finding:
+    objective, batch = rig.objective, rig.batch
+    if objective.latent:
+        return Finding("does not apply", "A continuous model is meant to see a noisy form of its target.")
+
+    @compiled
+    def predict(params: Params, view: View) -> list[_Prediction]:
+        # CTC-S's alignment term covers revealed tokens too, by design.
+        spy = _Spy(bind(rig.model, params), view, trusts_view=objective.uses_slack)
+        objective.loss(spy, view)
+        return spy.predictions
+
+    tried, words = 0, rig.context.eos_id
+    for draw in draws(_DRAWS):
+        view = rig.corrupt(batch, draw)
+        try:
+            before = jax.device_get(predict(rig.params, view))
+        except jax.errors.UnexpectedTracerError:
+            return Finding("not run", "The loss calls the head inside a scan, cond or remat, which hides the call.")
+        for column in range(rig.seq_len):
+            is_changed = (np.arange(rig.seq_len) == column) & (batch.tokens < words)
+            tokens: Any = np.where(is_changed, (batch.tokens + 1) % words, batch.tokens)
+            other = rig.corrupt(batch._replace(tokens=tokens), draw)
+            for old, new in zip(before, jax.device_get(predict(rig.params, other)), strict=True):
+                asked = old.scored & new.scored & (old.labels != new.labels)
+                tried += int(asked.sum())
+                for row, slot in np.argwhere(asked & (np.abs(old.hidden - new.hidden).max(axis=-1) > _TOLERANCE))[:1]:
+                    detail = f"The prediction at position {slot} changes with its own label, the token at {column}."
+                    return Finding("failed", detail, _likely_cause(view, other, row, slot))
+    if not tried:
+        return Finding(
+            "not run",
+            "No prediction was scored against one of the batch's tokens.",
+            "The check follows the model's cross_entropy, log_probs and logits, so score through one of them.",
+        )
+    scope = " Only positions with a weight in the view count." * objective.uses_slack
+    return Finding("passed", f"None of {tried:,} predictions changes when its label does.{scope}")
+
+
+def _likely_cause(view: View, other: View, row: int, slot: int) -> str:
+    if row >= len(view.inputs) or slot >= view.inputs.shape[1]:
+        return "Likely cause: the loss gives the model its targets."
+    shown = np.flatnonzero(view.inputs[row] != other.inputs[row])
+    if slot in shown:
+        return "Likely cause: it is scored but its input is not masked. Give a weight only to masked positions."
+    if len(seen := shown[np.asarray(visibility(view.layout, view.layout))[row, slot, shown]]):
+        return (
+            f"Likely cause: the layout lets it see position {seen[0]}, which holds that token. A next-token label "
+            "needs causal attention, and a noisy block must not see its own clean copy."
+        )
+    return "Likely cause: the loss gives the model its targets or extras, or reads the output of another position."

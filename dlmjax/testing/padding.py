@@ -1,0 +1,51 @@
+"""Whether the result depends on what the padding holds, or on how much of it there is."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from dlmjax.testing.report import Finding
+from dlmjax.testing.rig import ROWS, Rig, difference, draws, take_rows
+from dlmjax.types import View
+
+_DRAWS = 4
+
+
+def check_padding(rig: Rig) -> Finding:
+    batch, half = rig.batch, slice(ROWS // 2)
+    words = np.random.default_rng(1).integers(rig.context.eos_id, size=batch.tokens.shape, dtype=np.int32)
+    scribbled = batch._replace(tokens=jnp.where(batch.segments > 0, batch.tokens, words))
+    blank = rig.batch_of([[]] * (ROWS // 2))
+    lengthened = jax.tree.map(lambda own, more: np.concatenate([own[half], more]), batch, blank)
+    keeps_noise = True
+    for draw in draws(_DRAWS):
+        if found := difference(*(rig.evaluate(rig.corrupt(own, draw)) for own in (batch, scribbled))):
+            return Finding(
+                "failed",
+                f"When other tokens lie under the padding, {found}.",
+                "Likely cause: padding is scored, attended to, or told by its token's id. Mask and weigh only where "
+                "batch.segments > 0, and build the layout from batch.segments.",
+            )
+        short, long = rig.corrupt(take_rows(batch, half), draw), rig.corrupt(lengthened, draw)
+        keeps_noise &= _has_same_noise(short, take_rows(long, half))
+        if keeps_noise and (found := difference(rig.evaluate(short), rig.evaluate(long))):
+            return Finding(
+                "failed",
+                f"When rows of padding are added, {found}.",
+                "Likely cause: the loss is divided by the batch's shape, which counts padding. Divide by a count "
+                "of tokens where batch.segments > 0.",
+            )
+    if not keeps_noise:
+        return Finding(
+            "not run",
+            "The tokens under the padding change nothing. Whether its amount does cannot be told, as adding rows "
+            "changes the other rows' noise.",
+            "Draw with dlmjax.corruption's draw_times and draw_masks, or fold each row's number into the key.",
+        )
+    return Finding("passed", "Neither the tokens under the padding nor more rows of it change a term or the gradient.")
+
+
+def _has_same_noise(first: View, second: View) -> bool:
+    """Real numbers among the extras may be weights, which are what is being judged."""
+    pairs = zip(*(jax.tree.leaves((view.inputs, view.layout, view.extras)) for view in (first, second)), strict=True)
+    return all(bool((a == b).all()) for a, b in pairs if not jax.dtypes.issubdtype(a.dtype, np.floating))
