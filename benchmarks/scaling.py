@@ -19,10 +19,10 @@ _TINY_RUN = {
 }
 
 
-def cost(*words: object, exit_status: int = 0) -> dict[str, float]:
+def cost(*words: object, exit_status: int = 0, compile_cache: str = "off") -> dict[str, float]:
     """Runs the command. This process stays small, as a child's peak memory starts from its parent's."""
     command = [sys.executable, "-m", "dlmjax", *map(str, words)]
-    environment = os.environ | {"DLMJAX_COMPILE_CACHE": "off"}
+    environment = os.environ | {"DLMJAX_COMPILE_CACHE": compile_cache}
     with subprocess.Popen(command, stdout=subprocess.DEVNULL, env=environment) as process:
         _, status, usage = os.wait4(process.pid, 0)
     if os.waitstatus_to_exitcode(status) != exit_status:
@@ -56,6 +56,18 @@ def refusals(folder: Path) -> dict[str, dict[str, float]]:
     return costs
 
 
+def starts(folder: Path, stores: list[Path]) -> list[dict[str, float]]:
+    """The cheapest of three one-step runs on each store, in turns. One compile serves all, as its cost is noisy."""
+    (config := folder / "tiny.json").write_text(json.dumps(_TINY_RUN))
+
+    def start(store: Path, turn: int) -> dict[str, float]:
+        flags = "--config", config, "--workdir", f"{store}.{turn}", f"--config.data.train={store}"
+        return cost("train", *flags, compile_cache=str(folder / "compiled"))
+
+    turns = [[start(store, turn) for store in stores] for turn in range(3)]
+    return [min(costs, key=lambda one: one["cpu_seconds"]) for costs in zip(*turns, strict=True)]
+
+
 def compared(small: dict[str, float], large: dict[str, float]) -> dict[str, object]:
     return {"small": small, "large": large, "ratio": {key: round(large[key] / small[key], 2) for key in small}}
 
@@ -81,12 +93,7 @@ def main() -> None:
                 corpus = write_corpus(folder / f"corpus.{suffix}", size * times)
                 costs.append(cost("prepare", corpus, "--out", folder / f"{trial}{times}", *flags))
             figures[f"prepare_{trial}"] = compared(*costs)
-        (config := folder / "tiny.json").write_text(json.dumps(_TINY_RUN))
-        starts = (
-            cost("train", "--config", config, "--workdir", f"{store}.run", f"--config.data.train={store}")
-            for store in (folder / "jsonl1", folder / "jsonl10")
-        )
-        figures["train_one_step"] = compared(*starts)
+        figures["train_one_step"] = compared(*starts(folder, [folder / "jsonl1", folder / "jsonl10"]))
     print(json.dumps(figures, indent=2))
 
 
