@@ -84,9 +84,9 @@ def paper() -> Study:
             "candidates": published(10),
             "judge": large,
             "mauve_judge": large,
-            "bert_judge": "FacebookAI/roberta-large",
+            "bertscore_judge": "FacebookAI/roberta-large",
         },
-        judged=["bert_score", "mauve", "perplexity", "entropy"],
+        judged=["bertscore", "mauve", "perplexity", "entropy"],
         slow_rows=None,
         control={"max_rows": 50, "judge": large},
     )

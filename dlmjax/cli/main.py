@@ -32,19 +32,8 @@ _WITH_CONFIG = ("train", "plan", "reproduce")
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    parser = argparse.ArgumentParser(prog="dlmjax", description=dlmjax.__doc__, allow_abbrev=False)
-    parser.add_argument("--version", action="version", version=f"dlmjax {dlmjax.__version__}")
-    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
-    for name, module in _COMMANDS.items():
-        command = commands.add_parser(name, help=module.__doc__, description=module.__doc__, allow_abbrev=False)
-        module.add_arguments(command)
-        if name in _ON_MANY_HOSTS:
-            add_host_arguments(command)
     try:
-        words, overrides = _separate_overrides(sys.argv[1:] if argv is None else argv)
-        args, unknown = parser.parse_known_args(words, argparse.Namespace(overrides=overrides))
-        if unknown:
-            raise UsageError(_explain_unknown(unknown[0], args.command, commands.choices[args.command]))
+        args = parse(sys.argv[1:] if argv is None else argv)
         if args.command not in _ON_MANY_HOSTS:
             keep_libtpu_local()
         with on_every_host(args) if args.command in _ON_MANY_HOSTS else contextlib.nullcontext():
@@ -61,6 +50,22 @@ def main(argv: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         return 130
     return 0
+
+
+def parse(argv: Sequence[str]) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(prog="dlmjax", description=dlmjax.__doc__, allow_abbrev=False)
+    parser.add_argument("--version", action="version", version=f"dlmjax {dlmjax.__version__}")
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    for name, module in _COMMANDS.items():
+        command = commands.add_parser(name, help=module.__doc__, description=module.__doc__, allow_abbrev=False)
+        module.add_arguments(command)
+        if name in _ON_MANY_HOSTS:
+            add_host_arguments(command)
+    words, overrides = _separate_overrides(argv)
+    args, unknown = parser.parse_known_args(words, argparse.Namespace(overrides=overrides))
+    if unknown:
+        raise UsageError(_explain_unknown(unknown[0], args.command, commands.choices[args.command]))
+    return args
 
 
 def _separate_overrides(argv: Sequence[str]) -> tuple[list[str], list[tuple[str, str]]]:

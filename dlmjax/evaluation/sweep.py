@@ -2,12 +2,14 @@
 
 import itertools
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple
 
 from dlmjax.errors import UsageError
 from dlmjax.evaluation.completion import sees_suffix
+from dlmjax.evaluation.recording import recording
 from dlmjax.evaluation.text import mean
 from dlmjax.language_model import LanguageModel
+from dlmjax.sampling import Decoding, LatentDecoding, Sample
 
 
 class Point(NamedTuple):
@@ -31,30 +33,15 @@ def sweep(
         sees_suffix(model, {**decoding, **setting})  # It refuses what the model's pattern rules out.
     points = []
     for setting in settings:
-        counted = _Counted(model)
-        figures = measure(cast(LanguageModel, counted), {**decoding, **setting})
-        if not counted.passes:
+        stand_in, drawn = recording(model)
+        figures = measure(stand_in, {**decoding, **setting})
+        if not drawn:
             raise UsageError("Nothing was decoded, so there is nothing to sweep. Choose a task that scores text.")
-        points.append(Point(setting, mean(counted.passes), figures))
+        points.append(Point(setting, _forward_passes(model.options({**decoding, **setting}), drawn), figures))
     return points
 
 
-class _Counted:
-    """Stands for a model, and notes the forward passes behind each text that it generates."""
-
-    def __init__(self, model: LanguageModel) -> None:
-        self._model = model
-        self.passes: list[int] = []
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._model, name)
-
-    def generate(self, prompts: Sequence[Any], suffixes: Any = None, **decoding: Any) -> list[str]:
-        if self._model.config.latent:
-            options: Any = self._model.options(decoding)
-            self.passes += [options.steps * options.candidates] * len(prompts)
-            return self._model.generate(prompts, suffixes=suffixes, **decoding)
-        decoding["trace"] = True
-        samples = self._model.sample(prompts, suffixes=suffixes, **decoding)
-        self.passes += [sample.trace.forward_passes for sample in samples if sample.trace]
-        return [sample.text for sample in samples]
+def _forward_passes(options: Decoding | LatentDecoding, drawn: Sequence[Sample]) -> float:
+    if isinstance(options, LatentDecoding):
+        return (options.steps or 0) * options.candidates
+    return mean(sample.trace.forward_passes for sample in drawn if sample.trace)

@@ -34,6 +34,7 @@ def plot(table: Mapping[str, Any], runs: Mapping[str, Any]) -> str:
         for axes in panels:
             axes.spines[["top", "right"]].set_visible(False)
             axes.grid(alpha=0.25)
+            axes.locator_params(axis="x", nbins=6)
         buffer = io.StringIO()
         figure.savefig(buffer, format="svg", metadata={"Date": None, "Creator": None})
     return buffer.getvalue()

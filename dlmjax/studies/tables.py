@@ -22,7 +22,7 @@ _TITLES = {
     "bleu2_drop": "drop in BLEU-2",
     "rouge2": "ROUGE-2",
     "distinct2": "Distinct-2",
-    "bert_score": "BERTScore",
+    "bertscore": "BERTScore",
     "mauve": "MAUVE",
     "eos_rate": "EOS rate",
     "plddt": "pLDDT",

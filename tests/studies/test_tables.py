@@ -1,5 +1,6 @@
 import csv
 import io
+import json
 import xml.etree.ElementTree as ElementTree
 
 import numpy as np
@@ -7,8 +8,10 @@ import pytest
 import scipy.stats
 from markdown_it import MarkdownIt
 
+from benchmarks.results import DOCS, page
 from dlmjax.studies import tables
 from dlmjax.studies.comparison import difference, verdict
+from dlmjax.studies.files import built_in_studies
 from dlmjax.studies.plots import plot
 
 HOSTILE = r"=a|b *c* _d_ $e$ <f> & 50% \g {h} [i](j) `k`"
@@ -83,3 +86,12 @@ def test_a_label_stays_text_in_latex_and_csv():
 @pytest.mark.parametrize("x", [None, 1])
 def test_a_label_stays_text_in_a_plot(x):
     assert HOSTILE in ElementTree.fromstring(plot(table([1.0], [2.0], HOSTILE, x=x), {})).itertext()
+
+
+def test_the_manuals_tables_are_made_from_its_raw_figures():
+    assert page() == (DOCS / "results.md").read_text(encoding="utf-8")
+    for name in built_in_studies():
+        results = json.loads((DOCS / "results" / f"{name}.json").read_bytes())
+        assert f"made from results/{name}.json" in page()
+        assert not results["trial"]
+        assert all(len(row["seeds"]) == table["seeds"] for table in results["tables"].values() for row in table["rows"])

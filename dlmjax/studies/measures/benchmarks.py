@@ -1,6 +1,5 @@
 """Measures on published benchmarks: those that score themselves, and those that an outside judge scores."""
 
-import dataclasses
 from collections.abc import Sequence
 from typing import Any, cast
 
@@ -8,13 +7,12 @@ from dlmjax.data.store import digest
 from dlmjax.errors import UsageError
 from dlmjax.evaluation import text
 from dlmjax.evaluation.answers import write_answers
+from dlmjax.evaluation.recording import recording
 from dlmjax.evaluation.records import existing
 from dlmjax.evaluation.tasks import run_tasks
 from dlmjax.evaluation.win_rate import judged_win_rate
-from dlmjax.language_model import LanguageModel
 from dlmjax.parallel import hosts
 from dlmjax.paths import as_path, read_json_object, write_json
-from dlmjax.sampling import Sample
 from dlmjax.studies.ledger import Unfinished
 from dlmjax.studies.measures.generating import moved_share, plain_figures, shifting
 from dlmjax.studies.trained import Trained
@@ -97,11 +95,10 @@ class _Answers:
 
     def written(self) -> dict[str, float]:
         if not hosts.from_leader(self._figures.exists):
-            recorder = _Recorder(self._trained.model)
+            model, drawn = recording(self._trained.model)
             options = self._options | shifting(self._trained.model, self._dose)
-            model = cast(LanguageModel, recorder)
             write_answers(model, self._benchmark, self._questions, self._answers, self._name, **options)
-            figures = plain_figures(recorder.drawn) | {"moved": moved_share(recorder.drawn)}
+            figures = plain_figures(drawn) | {"moved": moved_share(drawn)}
             hosts.from_leader(lambda: write_json(self._figures, figures))
         return hosts.from_leader(lambda: read_json_object(self._figures))
 
@@ -110,18 +107,3 @@ class _Answers:
 
     def win_rate(self, baseline: str | None) -> float:
         return hosts.from_leader(lambda: judged_win_rate(self._judgments, self._name, baseline).win_rate)
-
-
-@dataclasses.dataclass
-class _Recorder:
-    """A model that keeps the samples behind its texts, for their slack and their traces."""
-
-    model: LanguageModel
-    drawn: list[Sample] = dataclasses.field(default_factory=list)
-
-    def generate(self, prompts: Any, **decoding: Any) -> list[str]:
-        self.drawn += (new := self.model.sample(prompts, **decoding))
-        return [sample.text for sample in new]
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self.model, name)

@@ -24,7 +24,7 @@ def generation(
     candidates: int = 1,
     shift: float | None = None,
     judge: str | None = None,
-    bert_judge: str | None = None,
+    bertscore_judge: str | None = None,
     mauve_judge: str | None = None,
     **decoding: Any,
 ) -> dict[str, float]:
@@ -35,7 +35,7 @@ def generation(
       room: keep the prompts whose canvas is at least this many times their mean response.
       candidates: keep the consensus of this many, for any kind of model.
       shift: move this share of the content tokens while decoding, and also give the drop from no shift.
-      judge, bert_judge, mauve_judge: for generative perplexity, BERTScore and MAUVE.
+      judge, bertscore_judge, mauve_judge: for generative perplexity, BERTScore and MAUVE.
       **decoding: by default the canvas is the rest of a training row.
     """
     model = trained.model
@@ -50,8 +50,8 @@ def generation(
     outputs = [sample.text for sample in drawn]
     figures = plain_figures(drawn) | _judged(outputs, references, judge, mauve_judge)
     figures |= {"bleu2": text.bleu(outputs, references), "rouge2": text.rouge(outputs, references)}
-    if bert_judge:
-        figures["bert_score"] = judges.bert_score(outputs, references, bert_judge)
+    if bertscore_judge:
+        figures["bertscore"] = judges.bert_score(outputs, references, bertscore_judge)
     if shift is not None:
         figures["moved"] = moved_share(drawn)
         figures["bleu2_drop"] = text.bleu([sample.text for sample in decode(0)], references) - figures["bleu2"]

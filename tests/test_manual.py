@@ -1,0 +1,78 @@
+"""The manual's command lines and links. test_packaging.py runs its Python examples."""
+
+import gzip
+import re
+import shlex
+import shutil
+from pathlib import Path
+
+import pytest
+
+from dlmjax.cli.main import main, parse
+from dlmjax.config.files import load_config
+from dlmjax.config.parsing import override, parse_settings
+from dlmjax.data.files import zstd
+from tests.helpers import stories, write_jsonl
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+# These need a download, a cluster, a judge or an hour, and have tests of their own. Here they are only parsed.
+OUT_OF_REACH = re.compile(
+    r"\$|/shared/|pod/|smol|llada|--fetch|--tasks|--answers|--lengths|perplexity|win-rate|bench|runs/pcd",
+    re.IGNORECASE,
+)
+SMALL = {"train.steps": 2, "train.batch_size": 8, "train.microbatches": 1, "eval.every": 0, "mesh.data": 1}
+SMALL |= {"mesh.fsdp": 1, "model.layers": 1, "model.width": 24, "model.heads": 2, "optimizer.name": "adamw"}
+SMALL_RUN = [f"--config.{key}={value}" for key, value in SMALL.items()]
+SMALL_DIAGNOSIS = ["--max-rows=2", "--steps=2", "--span=2", "--seq-len=32", "--measures=prompt_gap"]
+
+
+def commands(page):
+    """Returns each `dlmjax ...` line of a page's shell blocks, but for synopses."""
+    blocks = re.findall(r"```(?:sh|bash)\n(.*?)```", page.read_text(encoding="utf-8"), re.DOTALL)
+    lines = re.findall(r"(?:^| -- )\s*dlmjax (.*)", "\n".join(blocks).replace("\\\n", " "), re.MULTILINE)
+    return [shlex.split(re.sub(r" \[--[^]]*\]", "", line), comments=True) for line in lines if "NAME_OR" not in line]
+
+
+def runnable(page):
+    return [words for words in commands(page) if not OUT_OF_REACH.search(" ".join(words))]
+
+
+@pytest.mark.parametrize("page", list(filter(commands, PAGES)), ids=lambda page: page.stem)
+def test_every_command_has_real_flags_presets_and_keys(page):
+    for words in commands(page):
+        args = parse(words)
+        if args.command in ("train", "plan"):
+            config = load_config(args.config)
+            for key, text in args.overrides:
+                override(config, key, text)
+            parse_settings(config)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("page", list(filter(runnable, PAGES)), ids=lambda page: page.stem)
+def test_the_commands_run_in_order_on_a_small_model(page, trained, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    shutil.copytree(trained, "MODEL")
+    texts = [{"text": text} for text in stories(300)]
+    Path("corpus").mkdir()
+    plain = write_jsonl(tmp_path / "plain.jsonl", texts).read_bytes()
+    Path("corpus/a.jsonl.gz").write_bytes(gzip.compress(plain))
+    Path("corpus/a.jsonl.zst").write_bytes(zstd.compress(plain))
+    write_jsonl(tmp_path / "held_out.jsonl", texts[:8])
+    write_jsonl(tmp_path / "pairs.jsonl", [{"prompt": f"{n} and 1", "response": f"is {n + 1}"} for n in range(99)])
+    Path("prompts.txt").write_text("Once\nTwice\n")
+    for words in runnable(page):
+        small = {"train": SMALL_RUN, "diagnose": SMALL_DIAGNOSIS}.get(words[0], [])
+        assert main([*words, *small]) == 0, shlex.join(words)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
+def test_links_lead_to_files_and_headings(page):
+    prose = re.sub(r"```.*?```|`[^`\n]*`", "", page.read_text(encoding="utf-8"), flags=re.DOTALL)
+    for file, heading in re.findall(r"\]\((?!https:)([^)#\s]*)#?([^)\s]*)\)", prose):
+        target = page.parent / file if file else page
+        assert target.exists(), file
+        if heading:
+            titles = re.findall(r"^#+ (.*)", target.read_text(encoding="utf-8"), re.MULTILINE)
+            assert heading in [re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in titles], file
