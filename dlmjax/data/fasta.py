@@ -42,7 +42,9 @@ class _Sequence:
         if odd := _NOT_A_LETTER.search("*" * self._is_stopped + letters.removesuffix("*")):
             self._fault = BadRecord(f"{place}: {odd[0]!r} is not a residue. Mend or remove the sequence.")
         elif len(self._letters) + len(letters) > MAX_RECORD_CHARACTERS:
-            self._fault = BadRecord(f"{self._place}: the sequence has over {MAX_RECORD_CHARACTERS:,} letters. Split it.")
+            self._fault = BadRecord(
+                f"{self._place}: the sequence has over {MAX_RECORD_CHARACTERS:,} letters. Split it."
+            )
         else:
             self._letters += letters.removesuffix("*").upper().encode()
             self._is_stopped = letters.endswith("*")

@@ -62,8 +62,8 @@ def _match(fields: tuple[str, ...], named_roles: tuple[tuple[str, str], ...]) ->
             return {role: field for role, name in kind.items() if (field := find_field(fields, name, ""))}
     wanted = dict.fromkeys(" with ".join(map(repr, needed)) for needed in needs[::-1])
     raise BadRecord(
-        f": there is no field {', nor '.join(wanted)}; its fields are {[field[:40] for field in fields[:20]]}. Name the "
-        "right ones with --text-field, --messages-field, or --prompt-field and --response-field (data.*_field keys)."
+        f": there is no field {', nor '.join(wanted)}; its fields are {[field[:40] for field in fields[:20]]}. Name "
+        "yours with --text-field, --messages-field, or --prompt-field and --response-field (data.*_field keys)."
     )
 
 

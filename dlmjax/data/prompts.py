@@ -48,7 +48,9 @@ def _read_file(file: str) -> list[tuple[str, str]]:
         with open_text(path) as text:
             if format_of_name(path) == "csv":
                 return _recorded_prompts(table_records(text, path, _prompt_field))
-            return _recorded_prompts(json_records(text, file)) if format_of_name(path) == "jsonl" else _lines(text, file)
+            return (
+                _recorded_prompts(json_records(text, file)) if format_of_name(path) == "jsonl" else _lines(text, file)
+            )
 
 
 def _read_stream(data: bytes, name: str) -> list[tuple[str, str]]:
