@@ -115,7 +115,7 @@ def check_bound(rig: Rig) -> Finding:
             "failed",
             f"It is not tight. {seen}",
             "Likely cause: the weights exceed m'(t) / m(t), they are divided by too few tokens, a token is scored "
-            "twice, or the layout hides tokens that are known.",
+            "twice or while it is revealed, or the layout hides tokens that are known.",
         )
     margin = max(estimate.margin for estimate in estimates)
     if margin > _WIDEST_MARGIN:

@@ -1,0 +1,37 @@
+import json
+import re
+from pathlib import Path
+
+import pytest
+
+from tests.helpers import ONE_DEVICE
+
+NOTEBOOKS = sorted((Path(__file__).parents[1] / "notebooks").glob("*.ipynb"))
+each_notebook = pytest.mark.parametrize("file", NOTEBOOKS, ids=lambda file: file.stem)
+
+
+def check_outputs(cells):
+    outputs = [output for cell in cells for output in cell.get("outputs", [])]
+    assert not [output for output in outputs if output["output_type"] == "error" or output.get("name") == "stderr"]
+    assert any("image/png" in output.get("data", {}) for output in outputs)
+
+
+@each_notebook
+def test_a_notebook_is_kept_executed_and_small(file):
+    cells = json.loads(text := file.read_text(encoding="utf-8"))["cells"]
+    counts = [cell["execution_count"] for cell in cells if cell["cell_type"] == "code"]
+    assert counts == list(range(1, len(counts) + 1))
+    assert not any(cell["metadata"] for cell in cells)
+    assert not re.search(r"[ \"'(]/(home|root|tmp|Users|work)/", text)
+    assert len(text) < 500_000
+    check_outputs(cells)
+
+
+@pytest.mark.heavy
+@each_notebook
+def test_a_notebook_runs(file, tmp_path):
+    nbclient, nbformat = pytest.importorskip("nbclient"), pytest.importorskip("nbformat")
+    notebook = nbformat.read(file, as_version=4)
+    client = nbclient.NotebookClient(notebook, timeout=1200, startup_timeout=300)
+    client.execute(cwd=tmp_path, env=ONE_DEVICE | {"XLA_FLAGS": ""})
+    check_outputs(notebook.cells)
