@@ -22,6 +22,8 @@ class _Recorder:
         return getattr(self._model, name)
 
     def generate(self, prompts: Sequence[Any], **decoding: Any) -> list[str]:
-        samples = self._model.sample(prompts, **decoding | ({} if self._model.config.latent else {"trace": True}))
+        if not self._model.config.latent:
+            decoding["trace"] = True
+        samples = self._model.sample(prompts, **decoding)
         self.drawn += samples
         return [sample.text for sample in samples]
