@@ -37,15 +37,16 @@ def is_local(path: UPath) -> bool:
     return not path.protocol
 
 
-def write_whole(path: UPath, text: str) -> None:
-    """Writes a file so that a reader, or a crash, finds the old text or the new and never a part."""
+def write_whole(path: UPath, content: str | bytes) -> None:
+    """Writes a file so that a reader, or a crash, finds the old one or the new and never a part."""
+    data = content.encode() if isinstance(content, str) else content
     if not is_local(path):  # An object store publishes a file only when its upload completes.
-        path.write_bytes(text.encode())
+        path.write_bytes(data)
         return
     partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
     try:
         with open(str(partial), "wb") as file:
-            file.write(text.encode())
+            file.write(data)
             file.flush()
             os.fsync(file.fileno())
         os.replace(str(partial), str(path))

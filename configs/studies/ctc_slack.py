@@ -27,7 +27,8 @@ def laptop() -> Study:
     # shortens the answer and leaves no content to shift.
     answers = Measure("generation", data=in_data("seq2seq/e2e.test.jsonl.gz"), max_rows=128, batch_size=128)
     answers = answers.but(room=1.5, planner="random", steps=24)
-    tables = _tables(answers, "bleu2", ["rouge2"], block_sizes=(8, 16, 32))
+    # On a short response only the largest dose moves a token or more.
+    tables = _tables(answers, "bleu2", ["rouge2"], block_sizes=(8, 16, 32), claimed_dose=DOSES[-1])
     return Study(title=TITLE, claim=CLAIM, arms=_arms("tiny", config, (0.002, 0.006, 0.018), 0.5, 0.1), tables=tables)
 
 
@@ -49,11 +50,12 @@ def paper() -> Study:
         name: Measure("judged", benchmark=published(name), questions=in_data(f"open_ended/{name}.{end}"), **decoding)
         for name, end in QUESTIONS.items()
     }
-    tables = _tables(judged.pop("arena_hard"), "win_rate", [], block_sizes=(8, 32, 128, 512))
+    tables = _tables(judged.pop("arena_hard"), "win_rate", [], block_sizes=(8, 32, 128, 512), claimed_dose=1)
     for name, measure in judged.items():
         tables[name] = _quality(name.replace("_", " ").capitalize(), measure, "win_rate", [])
-    controls = ["gpqa_main_zeroshot", "mmlu", "mbpp", "ifeval", "gsm8k"]
-    tasks = Measure("tasks", names=published(controls), allow_code=True, chat=True)
+    # The five benchmarks are the paper's. Which of the harness's forms of each to take is our choice.
+    controls = ["gpqa_main_zeroshot", "mmlu", "mbpp_instruct", "ifeval", "gsm8k"]
+    tasks = Measure("tasks", names=controls, allow_code=True, chat=True)
     rows = [Row(label, arm, [tasks]) for arm, label in LABELS.items()]
     tables["controls"] = Table(title="Capability controls", rows=rows, primary=highest("mean"), also=controls)
     arms = _arms("pod/llada_8b", config, (), published(0.5), published(0.1))
@@ -70,15 +72,16 @@ def _arms(preset: str, config: dict[str, Any], rates: Sequence[float], slack: An
     }
 
 
-def _tables(answers: Measure, figure: str, more: list[str], block_sizes: Sequence[int]) -> dict[str, Table]:
+def _tables(
+    answers: Measure, figure: str, more: list[str], block_sizes: Sequence[int], claimed_dose: int
+) -> dict[str, Table]:
     shifted = [
         Row(
             f"{label}, {dose}%",
             arm,
             [answers.but(shift=dose / 100)],
             against=f"CE only, {dose}%" if dose else f"{label}, 0%",
-            # On a short response only the largest dose moves a token or more.
-            claimed=arm == "ctc" and dose == DOSES[-1],
+            claimed=arm == "ctc" and dose == claimed_dose,
             x=dose,
             series=label,
         )

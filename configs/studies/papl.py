@@ -79,6 +79,7 @@ def paper() -> Study:
     arms["protein_papl"] = Arm({"objective.papl.alpha": published(5.0)}, like="protein", rates=(1.5e-4, 3e-4, 6e-4))
     folded = Measure("proteins", lengths=published(list(range(200, 801, 100))), max_rows=published(100))
     folded = folded.but(judge=published("facebook/esmfold_v1"), eos_fill=True)
+    # For proteins and code, setting the paper's figures beside the P2 rows is our choice.
     figures = {"masked, p2": {"foldability": 0.4243}, "PAPL, p2": {"foldability": 0.594}}
     tables["proteins"] = Table(
         title="Proteins",

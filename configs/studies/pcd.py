@@ -54,12 +54,12 @@ def laptop() -> Study:
 
 
 def paper() -> Study:
-    """The paper's corpus, benchmarks and hyper-parameters were not available, so only its two models are its own."""
+    """The paper's corpus, benchmarks and hyper-parameters were not available, so all but its two models is ours."""
     corpus: dict[str, Any] = {"data.train": in_data("openwebtext/train"), "data.valid": in_data("openwebtext/valid")}
     corpus |= {"data.separate_documents": False, "mesh.data": -1}
     bound, tuning = Measure("bound", data=in_data("openwebtext/test")), Measure("bound", max_rows=2048)
     arms = _from_scratch("base", corpus | {"mesh.fsdp": 1, "model.vocab_size": 50_304}, (1.5e-4, 3e-4, 6e-4), tuning)
-    qwen = corpus | {"init_from": published("Qwen/Qwen3-1.7B-Base"), "mesh.fsdp": 8}
+    qwen = corpus | {"init_from": "Qwen/Qwen3-1.7B-Base", "mesh.fsdp": 8}  # The paper says only "Qwen-1.7B".
     llada2 = corpus | {"init_from": published("inclusionAI/LLaDA2.0-mini")}
     for name, preset, config in (
         ("qwen_masked", "pod/qwen3_1p7b_pcd", qwen | {"objective.name": "masked"}),
@@ -82,7 +82,7 @@ def paper() -> Study:
             Row(
                 f"{model}, PCD in the baseline's pattern",
                 pcd,
-                [same, bound],
+                [same, bound.but(attention=attention)],
                 against=first,
                 claimed=True,
                 paper={"gain": gain},

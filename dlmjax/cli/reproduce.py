@@ -18,6 +18,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     flag("--arm", action="append", default=[], metavar="NAME", help="only this arm, for a job array; can be repeated")
     flag("--trial", action="store_true", help="a few steps, rows and one seed, to see that everything runs")
     flag("--fetch", action="store_true", help="first download the missing data sets from their publishers")
+    flag("--allow-code", action="store_true", help="run generated code on this machine, if a table asks for it")
     flag("--dry-run", action="store_true", help="list the arms, and write their configs for `dlmjax plan`")
     add_json_argument(parser)
     parser.epilog = "Change a config key in every arm with --config.KEY=VALUE, as in --config.mesh.fsdp=8."
@@ -46,8 +47,9 @@ def run(args: argparse.Namespace) -> None:
         print_json(outline) if args.json else print(printable(_describe(outline)))
         return
     use_compile_cache()
-    job.work(terminal)
-    flags = [f"--config.{key}={value}" for key, value in args.overrides] + ["--trial"] * args.trial
+    job.work(terminal, args.allow_code)
+    flags = [f"--config.{key}={value}" for key, value in args.overrides]
+    flags += ["--trial"] * args.trial + ["--allow-code"] * args.allow_code
     command = shlex.join(["dlmjax", "reproduce", args.study, "--scale", args.scale, *flags])
     results = job.report({"study": name, "scale": args.scale, "trial": args.trial, "command": command})
     print_json(results) if args.json else print(printable(markdown(results)))
@@ -59,7 +61,8 @@ def _describe(outline: dict[str, Any]) -> str:
         f"{key}: {' '.join(outline[key])}" for key in ("tables", "optional_tables", "arms", "files") if outline[key]
     ]
     for owner, marked in outline["published"].items():
-        lines.append(f"published, in {owner}: {', '.join(f'{key}={values[0]}' for key, values in marked.items())}")
+        spelt = (f"{key}={' or '.join(map(str, values))}" for key, values in marked.items())
+        lines.append(f"published, in {owner}: {', '.join(spelt)}")
     lines.append("Every other value is ours. To check an arm against a cluster:")
     config, topology = outline["configs"][outline["arms"][0]], outline["topology"] or "v5e-8"
     return "\n".join([*lines, "  " + shlex.join(["dlmjax", "plan", "--config", config, "--topology", topology])])

@@ -1,12 +1,14 @@
 """Decodes a benchmark's prompts, which were written with no thought for this model's context."""
 
+import dataclasses
 import logging
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from dlmjax.errors import UsageError
 from dlmjax.language_model import LanguageModel
-from dlmjax.sampling.program import ModelTraits, make_program
+from dlmjax.patterns import Pattern
+from dlmjax.sampling.program import ModelTraits, Program, make_program
 
 Progress = Callable[[int, int], None]
 """Called with the prompts that are done, and their total."""
@@ -26,11 +28,16 @@ def start_ids(model: LanguageModel) -> list[int]:
 
 def sees_suffix(model: LanguageModel, decoding: Mapping[str, Any]) -> bool:
     """Whether the model, decoded in this way, can fill a gap."""
-    if model.config.latent:
-        return False
-    config, tokenizer = model.config, model.tokenizer
-    traits = ModelTraits(model.pattern, config.vocab_size, tokenizer.mask_id, tokenizer.eos_id, config.context_length)
-    return make_program(traits, model.options(decoding)).sees_later_blocks
+    return not model.config.latent and _program(model, decoding).sees_later_blocks
+
+
+def as_decoded(model: LanguageModel, decoding: Mapping[str, Any]) -> LanguageModel:
+    """Returns the model in the pattern that an `attention` among the arguments names, to score it as it decodes."""
+    if not decoding.get("attention"):
+        return model
+    program = _program(model, decoding)
+    block_size = None if program.sees_later_blocks or program.attention == "causal" else program.block_size
+    return dataclasses.replace(model, pattern=Pattern(program.attention, model.pattern.shift, block_size))
 
 
 def complete(
@@ -76,6 +83,12 @@ def complete(
         texts += model.generate(heads, suffixes=tails, seed=(seed + 1_000_003 * first) % 2**32, **options)
         progress(len(texts), len(pairs))
     return [text[: min((text.index(stop) for stop in stops if stop in text), default=None)] for text in texts]
+
+
+def _program(model: LanguageModel, decoding: Mapping[str, Any]) -> Program:
+    config, tokenizer = model.config, model.tokenizer
+    traits = ModelTraits(model.pattern, config.vocab_size, tokenizer.mask_id, tokenizer.eos_id, config.context_length)
+    return make_program(traits, model.options(decoding))
 
 
 def _fitted(prompt: Sequence[int], suffix: Sequence[int], room: int) -> tuple[list[int], list[int]]:

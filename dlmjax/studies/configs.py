@@ -34,6 +34,7 @@ class Configs:
 
     def of(self, arm: str, seed: int = 0, rate: float | None = None) -> ConfigDict:
         try:
+            self._refuse_what_would_be_replaced(arm)
             config = load_config(self.study.inherited(arm, "preset"))
             for key, value in plain(self.study.config(arm)).items():
                 assign(config, key, value)
@@ -49,6 +50,13 @@ class Configs:
         except UsageError as error:
             raise UsageError(f"In the arm {arm}: {error}") from None
         return config
+
+    def _refuse_what_would_be_replaced(self, arm: str) -> None:
+        overridden = dict(self.overrides)
+        if "seed" in overridden or "seed" in self.study.config(arm):
+            raise UsageError("A study sets each run's seed. Leave that key out, and give a table's `seeds`.")
+        if "optimizer.learning_rate" in overridden and (tuned := self.study.tuned_arm(arm)):
+            raise UsageError(f"The sweep of {tuned} chooses optimizer.learning_rate. Change that arm's `rates`.")
 
     def _stage(self, arm: str) -> int:
         return 1 + self._stage(after) if (after := self.study.inherited(arm, "after")) else 0

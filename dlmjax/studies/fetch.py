@@ -3,12 +3,13 @@
 import csv
 import functools
 import gzip
+import http.client
 import io
 import json
-import os
 import re
 import urllib.request
 import zipfile
+import zlib
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import PurePosixPath
 from typing import Any, NamedTuple
@@ -16,6 +17,7 @@ from typing import Any, NamedTuple
 from upath import UPath
 
 from dlmjax.errors import UsageError
+from dlmjax.paths import write_whole
 
 Records = Iterator[dict[str, Any]]
 
@@ -25,6 +27,16 @@ _FAIRYTALEQA = "https://github.com/uci-soe/FairytaleQAData/archive/b6a60a49c186c
 _TINYSTORIES = "https://huggingface.co/datasets/roneneldan/TinyStories/resolve/main/TinyStoriesV2-GPT4-valid.txt"
 _UNIPROT = "https://ftp.uniprot.org/pub/databases/uniprot/current_release/knowledgebase/reference_proteomes"
 _TIMEOUT_SECONDS = 60
+_FAULTS = (
+    OSError,
+    http.client.HTTPException,
+    ValueError,
+    KeyError,
+    EOFError,
+    csv.Error,
+    zlib.error,
+    zipfile.BadZipFile,
+)
 
 
 class Publication(NamedTuple):
@@ -46,14 +58,12 @@ def fetch(names: Iterable[str], folder: UPath, report: Callable[[str], None]) ->
             lines = "".join(json.dumps(record) + "\n" for record in records(content)).encode() if records else None
             if not (lines if records else gzip.decompress(content)):
                 raise ValueError("it holds nothing")
-        except (OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile) as error:
+        except _FAULTS as error:
             raise UsageError(
                 f"Cannot make {path} from {url}: {error!r}. Try again, or put it there yourself."
             ) from None
         path.parent.mkdir(parents=True, exist_ok=True)
-        partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
-        partial.write_bytes(gzip.compress(lines, mtime=0) if lines else content)
-        partial.rename(path)
+        write_whole(path, gzip.compress(lines, mtime=0) if lines else content)
 
 
 def _download(url: str) -> bytes:

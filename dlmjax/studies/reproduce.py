@@ -44,10 +44,7 @@ class Reproduction:
             require_known(name, shown, "Among those tables' rows, the arm")
         self.arms = list(only_arms) or shown
         check_location(workdir)
-        if workdir.is_file():
-            raise UsageError(f"The workdir {workdir} is a file. Give a folder.")
-        for measure in self._measures():
-            measures.check(measure)
+        measures.check(self._measures())
         self.configs = {arm: configs.of(arm) for arm in _with_sources(study, self.arms)}
 
     @property
@@ -72,8 +69,13 @@ class Reproduction:
             "topology": study.topology,
         }
 
-    def work(self, terminal: Terminal) -> None:
+    def work(self, terminal: Terminal, allow_code: bool) -> None:
         """Goes table by table, so that the first is whole early."""
+        if not allow_code and any(map(measures.runs_code, self._measures())):
+            raise UsageError(
+                "This study runs its models' code on this machine, with limits on time and memory but no sandbox. "
+                "To accept that, add --allow-code. Or choose other tables with --table."
+            )
         self._data.require(self.files)
         runner = Runner(self._configs, self._data, self._workdir, terminal, working=True)
         for table in self._chosen:

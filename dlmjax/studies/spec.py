@@ -51,7 +51,7 @@ class Measure:
 
     @property
     def name(self) -> str:
-        return self.kind if isinstance(self.kind, str) else self.kind.__name__
+        return self.kind if isinstance(self.kind, str) else getattr(self.kind, "__name__", repr(self.kind))
 
     def but(self, **changes: Any) -> "Measure":
         return Measure(self.kind, **self.arguments | changes)
@@ -86,7 +86,7 @@ class Row:
     Attributes:
       label: unique in its table.
       arm: whose models are scored.
-      measures: their figures are merged.
+      measures: their figures are merged. Of two with one name, the later is kept.
       against: the label of its baseline. By default that is the table's first row; a row may name itself to have none.
       claimed: the paper says that this row beats its baseline, so it gets a verdict.
       paper: the paper's figures for this row.

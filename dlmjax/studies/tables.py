@@ -69,7 +69,7 @@ def markdown(results: Results, level: int = 1, plots: str = "") -> str:
     for name, table in results["tables"].items():
         parts += [f"{'#' * (level + 1)} {_text(table['title'])}", markdown_grid(grid(table))]
         if any(row["seeds"] for row in table["rows"]):
-            parts.append(f"![{title_of(table['primary']).replace(']', '')}, seed by seed]({plots}{name}.svg)")
+            parts.append(f"![{_text(title_of(table['primary']))}, seed by seed]({plots}{name}.svg)")
     if results["tuning"]:
         parts += [f"{'#' * (level + 1)} Learning rates", markdown_grid(_tuning(results["tuning"]))]
     return "\n\n".join(parts) + "\n"

@@ -1,5 +1,6 @@
 """Our model class in the stock harness, against the harness's own Hugging Face class."""
 
+import dataclasses
 import json
 import runpy
 import sys
@@ -8,9 +9,12 @@ import numpy as np
 import pytest
 
 from dlmjax.errors import UsageError
+from dlmjax.evaluation.recording import recording
 from dlmjax.evaluation.tasks import run_tasks
 from dlmjax.evaluation.tasks.harness_tasks import load_tasks
+from dlmjax.patterns import Pattern
 from tests.evaluation.benchmark_files import scripted, write_benchmarks
+from tests.helpers import language_model
 
 pytestmark = pytest.mark.heavy
 
@@ -76,6 +80,21 @@ def test_likelihoods_are_the_hugging_face_classs(peers):
         patch.setattr(peers[1], "add_bos_token", False)
         ours, theirs = (ask(model, "loglikelihood_rolling", texts) for model in peers)
     np.testing.assert_allclose(ours, theirs, rtol=1e-5)
+
+
+def test_likelihoods_follow_an_attention_that_is_asked_for():
+    from dlmjax.evaluation.tasks.harness_model import HarnessModel
+
+    pcd, pairs = language_model(Pattern("pcd"), layers=2), [("Question: why?", " so")]
+    own, asked, expected = (
+        ask(HarnessModel(model, draws=2, **decoding), "loglikelihood", pairs)
+        for model, decoding in (
+            (pcd, {}),
+            (recording(pcd)[0], {"attention": "block_causal", "block_size": 4}),
+            (dataclasses.replace(pcd, pattern=Pattern("block_causal", block_size=4)), {}),
+        )
+    )
+    assert asked == expected != own
 
 
 def test_generations_are_the_hugging_face_classs(peers):

@@ -1,4 +1,5 @@
 import gzip
+import http.client
 import io
 import json
 import zipfile
@@ -72,6 +73,15 @@ def test_an_error_page_is_not_kept_as_data(monkeypatch, tmp_path, name):
     with pytest.raises(UsageError, match=f"Cannot make .*{name} from https://"):
         fetched(monkeypatch, tmp_path, name, b"<html>\nGone\n</html>")
     assert not list(tmp_path.iterdir())
+
+
+def test_a_download_that_breaks_off_is_a_clear_error(monkeypatch, tmp_path):
+    def download(url):
+        raise http.client.IncompleteRead(b"mr,ref")
+
+    monkeypatch.setattr(fetch, "_download", download)
+    with pytest.raises(UsageError, match=r"IncompleteRead.*Try again"):
+        fetch.fetch(["seq2seq/e2e.test.jsonl.gz"], as_path(tmp_path), lambda line: None)
 
 
 @pytest.mark.parametrize("name", built_in_studies())

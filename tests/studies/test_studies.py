@@ -5,7 +5,9 @@ import json
 import pytest
 
 from dlmjax.cli.main import main
-from dlmjax.studies.files import built_in_studies
+from dlmjax.studies import measures
+from dlmjax.studies.files import built_in_studies, load_study
+from dlmjax.studies.results import measures_of
 from tests.studies.data import write_data
 
 TINY = ["--config.model.layers=1", "--config.model.width=32", "--config.optimizer.name=adamw", "--config.mesh.data=1"]
@@ -23,6 +25,13 @@ def test_a_trial_fills_every_table(name, tmp_path, capsys):
         for row in table["rows"]:
             assert row["seeds"]["0"]["steps"] == 3
             assert isinstance(row["seeds"]["0"][table["primary"]], float), row["label"]
+
+
+@pytest.mark.parametrize("name", built_in_studies())
+def test_the_measures_at_paper_scale_pass_their_checks(name):
+    asked = [one for table in load_study(name, "paper").tables.values() for one in measures_of(table)]
+    measures.check(asked)
+    assert any(map(measures.runs_code, asked)) == (name in ("pcd", "papl", "ctc_slack"))
 
 
 @pytest.mark.slow

@@ -10,7 +10,7 @@ from lm_eval.models.utils import normalize_gen_kwargs
 from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
 
 from dlmjax.data.chat import ChatFormat, Message
-from dlmjax.evaluation.completion import Progress, complete, no_progress, start_ids
+from dlmjax.evaluation.completion import Progress, as_decoded, complete, no_progress, start_ids
 from dlmjax.evaluation.conditional import Likelihood, Pair, log_likelihoods, row_limit
 from dlmjax.language_model import LanguageModel
 
@@ -22,7 +22,8 @@ class HarnessModel(TemplateLM):
       model: of any kind. A continuous one can only generate.
       draws: masks for each answer whose likelihood is asked.
       progress: called with the requests that are done, and their total.
-      **decoding: the arguments of `generate`, which win over a task's. `seed` and `batch_size` also serve likelihoods.
+      **decoding: the arguments of `generate`, which win over a task's. `attention`, `seed` and `batch_size` also
+        serve likelihoods.
     """
 
     def __init__(
@@ -31,10 +32,11 @@ class HarnessModel(TemplateLM):
         super().__init__()
         options = model.options(decoding)
         self._model, self._decoding, self._progress = model, decoding, progress
+        self._scorer = as_decoded(model, decoding)
         self._scoring = {"draws": draws, "seed": options.seed, "batch_size": options.batch_size}
         self._start = start_ids(model)
         # A masked model of our own never saw a token before a document's first.
-        self._needs_context = model.published or model.pattern.reads_previous_output
+        self._needs_context = model.published or self._scorer.pattern.reads_previous_output
         self._turn_ends: tuple[int, ...] = ()
 
     @property
@@ -75,7 +77,7 @@ class HarnessModel(TemplateLM):
         owners, windows = [], []
         for index, request in enumerate(requests):
             ids = self.tok_encode(request.args[0], add_special_tokens=False)
-            rolling = get_rolling_token_windows(ids, self.prefix_token_id, row_limit(self._model) - 1, 1)
+            rolling = get_rolling_token_windows(ids, self.prefix_token_id, row_limit(self._scorer) - 1, 1)
             for number, (context, answer) in enumerate(map(make_disjoint_window, rolling)):
                 owners.append(index)
                 windows.append((context if number or self._needs_context else [], answer))
@@ -105,7 +107,7 @@ class HarnessModel(TemplateLM):
         return self._remembered("loglikelihood", [request[0] for request in requests], results)
 
     def _score(self, pairs: Sequence[Pair]) -> list[Likelihood]:
-        return log_likelihoods(self._model, pairs, progress=self._progress, **self._scoring)
+        return log_likelihoods(self._scorer, pairs, progress=self._progress, **self._scoring)
 
     def _task_decoding(self, asked: dict[str, Any]) -> dict[str, Any]:
         task = normalize_gen_kwargs(asked)

@@ -48,9 +48,7 @@ def run_tasks(
         raise UsageError("samples, draws and limit must be at least 1, and fewshot at least 0.")
     model.options(decoding)
     ours, theirs = [name for name in names if name in CODE_TASKS], [name for name in names if name not in CODE_TASKS]
-    _check_consent(ours, allow_code)
-    if ours and chat:
-        raise UsageError(f"{ours[0]} continues plain code. For a chat, use humaneval_instruct or mbpp_instruct.")
+    check_code_tasks(ours, allow_code, chat)
     problems = {name: load_problems(name, data_dir)[:limit] for name in ours}
 
     figures: dict[str, float] = {}
@@ -73,6 +71,14 @@ def run_tasks(
         rates = pass_rates(model, cases, samples, decoding, progress)
         figures |= {f"{name}/{key}": value for key, value in rates.items()}
     return figures
+
+
+def check_code_tasks(names: Sequence[str], allow_code: bool, chat: bool) -> None:
+    """Checks those of the names that are `CODE_TASKS`, which needs neither a model nor data."""
+    ours = [name for name in names if name in CODE_TASKS]
+    _check_consent(ours, allow_code)
+    if ours and chat:
+        raise UsageError(f"{ours[0]} continues plain code. For a chat, use humaneval_instruct or mbpp_instruct.")
 
 
 def _check_consent(code_tasks: Sequence[str], allow_code: bool) -> None:

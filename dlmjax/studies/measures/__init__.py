@@ -2,10 +2,11 @@
 
 import dataclasses
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from dlmjax.errors import UsageError
+from dlmjax.evaluation.tasks.run import check_code_tasks
 from dlmjax.sampling import Decoding, LatentDecoding
 from dlmjax.studies.measures.benchmarks import judged, tasks
 from dlmjax.studies.measures.generating import control, generation, proteins, samples
@@ -26,8 +27,37 @@ def function_of(measure: Measure) -> Function:
     return _KINDS[measure.kind]
 
 
-def check(measure: Measure) -> None:
-    """Finds a mistyped argument before the hours of training that come before its use."""
+def check(measures: Iterable[Measure]) -> None:
+    """Finds a mistake before the hours of training that come before a measure's use."""
+    by_name = dict(_KINDS)
+    for measure in measures:
+        function = function_of(measure)
+        # Figures are stored under the function's name, so two of one name would be handed each other's.
+        if not measure.name.isidentifier() or by_name.setdefault(measure.name, function) is not function:
+            raise UsageError(
+                f"The measure {measure.name} has no name of its own, under which to keep its figures. Define it with "
+                "def and a new name, and give what varies as Measure's arguments."
+            )
+        _check_arguments(measure)
+
+
+def runs_code(measure: Measure) -> bool:
+    return function_of(measure) is tasks and bool(plain(measure.arguments).get("allow_code"))
+
+
+def arguments_of(measure: Measure, trial: bool) -> dict[str, Any]:
+    arguments = plain(measure.arguments)
+    if trial and "max_rows" in inspect.signature(function_of(measure)).parameters:
+        arguments["max_rows"] = min(arguments.get("max_rows") or _TRIAL_ROWS, _TRIAL_ROWS)
+    return arguments
+
+
+def describe(measure: Measure) -> str:
+    arguments = ", ".join(f"{name}={value}".replace(DATA, "") for name, value in plain(measure.arguments).items())
+    return f"{measure.name}({arguments})"
+
+
+def _check_arguments(measure: Measure) -> None:
     signature = inspect.signature(function_of(measure))
     known = [name for name, one in signature.parameters.items() if one.kind != one.VAR_KEYWORD][1:]
     if "decoding" in signature.parameters:
@@ -44,18 +74,11 @@ def check(measure: Measure) -> None:
                 f"In the measure {measure.name}, {name} is stored with the result, so it must be a number, a text or "
                 f"a list of them; got {value!r}."
             )
-
-
-def arguments_of(measure: Measure, trial: bool) -> dict[str, Any]:
-    arguments = plain(measure.arguments)
-    if trial and "max_rows" in inspect.signature(function_of(measure)).parameters:
-        arguments["max_rows"] = min(arguments.get("max_rows") or _TRIAL_ROWS, _TRIAL_ROWS)
-    return arguments
-
-
-def describe(measure: Measure) -> str:
-    arguments = ", ".join(f"{name}={value}".replace(DATA, "") for name, value in plain(measure.arguments).items())
-    return f"{measure.name}({arguments})"
+    if function_of(measure) is tasks:
+        arguments = plain(measure.arguments)
+        if isinstance(arguments["names"], str):
+            raise UsageError(f"In the measure tasks, names must be a list, such as [{arguments['names']!r}].")
+        check_code_tasks(arguments["names"], runs_code(measure), arguments.get("chat", False))
 
 
 def _is_plain(value: Any) -> bool:

@@ -36,7 +36,7 @@ def generation(
       candidates: keep the consensus of this many, for any kind of model.
       shift: move this share of the content tokens while decoding, and also give the drop from no shift.
       judge, bertscore_judge, mauve_judge: for generative perplexity, BERTScore and MAUVE.
-      **decoding: by default the canvas is the rest of a training row.
+      **decoding: by default the canvas is the rest of a training row, up to 128 tokens if the model is not continuous.
     """
     model = trained.model
     prompts, references = trained.remember((data, max_rows, room), lambda: _cases(trained, data, max_rows, room))

@@ -1,15 +1,13 @@
 """Measures of the probability that a model gives to real text."""
 
-import dataclasses
-
 import numpy as np
 
 from dlmjax.data import synthetic
 from dlmjax.errors import UsageError
+from dlmjax.evaluation.completion import as_decoded
 from dlmjax.evaluation.diagnostics.run import diagnose
 from dlmjax.evaluation.likelihood import continuation_bound
 from dlmjax.models.sources import Recall
-from dlmjax.patterns import Pattern
 from dlmjax.studies.trained import Trained
 
 _BATCH = 64
@@ -25,9 +23,7 @@ def bound(
     batch_size: int = _BATCH,
 ) -> dict[str, float | None]:
     """The continuation bound, in the model's own attention pattern or in another."""
-    model = trained.model
-    if attention:
-        model = dataclasses.replace(model, pattern=Pattern(attention))  # type: ignore[arg-type]
+    model = as_decoded(trained.model, {"attention": attention})
     found = continuation_bound(
         model, trained.rows(data), max_rows=max_rows, draws=draws, prefix_ratio=prefix_ratio, batch_size=batch_size
     )
