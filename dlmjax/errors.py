@@ -17,3 +17,8 @@ def suggestion(word: str, choices: Iterable[str]) -> str:
     known = sorted(choices)
     close = difflib.get_close_matches(word, known, n=1)
     return f"Did you mean {close[0]}?" if close else f"Choose from: {', '.join(known)}."
+
+
+def first_line(error: BaseException) -> str:
+    """Of another library's message, which may run to pages."""
+    return str(error).strip().partition("\n")[0]

@@ -15,7 +15,7 @@ from jaxtyping import Array, Float
 
 from dlmjax.data.chat import ChatFormat, Message, checked_messages
 from dlmjax.data.tokenizer import Tokenizer
-from dlmjax.errors import UsageError
+from dlmjax.errors import UsageError, suggestion
 from dlmjax.models.config import ModelConfig
 from dlmjax.models.oracle import Oracle
 from dlmjax.models.params import Params, bind
@@ -25,6 +25,7 @@ from dlmjax.sampling import Decoding, LatentDecoding, Sample
 from dlmjax.sampling.decode import decode
 from dlmjax.sampling.loop import Observer
 from dlmjax.sampling.program import ModelTraits
+from dlmjax.sampling.results import with_tokens_at, without_slack
 
 Prompt = str | Sequence[int] | Sequence[Message]
 
@@ -116,7 +117,7 @@ class LanguageModel:
             observer=observer,
         )
         samples = [
-            self._with_text(sample.without_slack(self.config.slack_id), prompt, options.stop_strings)
+            self._with_text(without_slack(sample, self.config.slack_id), prompt, options.stop_strings)
             for sample, prompt in zip(samples, prompt_ids, strict=True)
         ]
         return list(map(self._with_spelt_trace, samples, prompt_ids, suffix_ids or itertools.repeat(())))
@@ -128,7 +129,10 @@ class LanguageModel:
         defaults = {name: value for name, value in self.decoding.items() if decoding.get(name) is None}
         if decoding.get("threshold") is not None or (decoding.get("attention") or self.pattern.attention) == "causal":
             defaults.pop("planner", None)  # Either of those chooses the planner.
-        return Decoding.of({**decoding, **defaults})
+        for name in decoding:
+            if name not in vars(Decoding()):
+                raise UsageError(f"Unknown decoding argument {name}. {suggestion(name, vars(Decoding()))}")
+        return Decoding(**{**decoding, **defaults})
 
     def logits(self, token_ids: Any, prefix_len: int | Sequence[int] = 0) -> Float[Array, "B L V"]:
         """Returns raw, unshifted logits for a [B, L] array of ids, in the model's own attention pattern.
@@ -172,7 +176,7 @@ class LanguageModel:
         count = bisect.bisect_right(
             range(1, len(tokens) + 1), len(text), key=lambda n: len(self.tokenizer.decode_after(prompt, tokens[:n]))
         )
-        return dataclasses.replace(sample.only(range(count)), finish_reason="stop", text=text)
+        return dataclasses.replace(with_tokens_at(sample, range(count)), finish_reason="stop", text=text)
 
     def _with_spelt_trace(self, sample: Sample, prompt: Sequence[int], suffix: Sequence[int]) -> Sample:
         if sample.trace is None:

@@ -9,7 +9,7 @@ from typing import Any
 
 from upath import UPath
 
-from dlmjax.errors import UsageError
+from dlmjax.errors import UsageError, first_line
 
 PathLike = str | os.PathLike[str] | UPath
 
@@ -85,5 +85,5 @@ def download(repo: str, patterns: Sequence[str], mend: str) -> UPath:
     try:
         return as_path(huggingface_hub.snapshot_download(repo, allow_patterns=list(patterns)))
     except Exception as error:  # Each layer of the client has its own errors.
-        cause = str(error).strip().partition("\n")[0]
+        cause = first_line(error)
         raise UsageError(f"{repo} does not exist here, and the hub did not give it ({cause}). {mend}") from None

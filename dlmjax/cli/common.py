@@ -3,17 +3,11 @@
 import argparse
 import json
 import math
-from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from dlmjax.language_model import LanguageModel
     from dlmjax.stored_model import StoredModel
-
-_FIELDS = ("text", "prompt", "context", "response", "messages")
-_FIELD_OPTIONS = tuple(f"{field}_field" for field in _FIELDS)
-_DOCUMENT_OPTIONS = ("split_text", "chat_template")
-READ_OPTIONS = ("format", "encoding", "delimiter", "quoting", "skip_bad_records", *_DOCUMENT_OPTIONS, *_FIELD_OPTIONS)
 
 
 def add_json_argument(parser: argparse.ArgumentParser) -> None:
@@ -41,50 +35,6 @@ def load_model(args: argparse.Namespace) -> tuple["StoredModel", "LanguageModel"
     use_compile_cache()
     stored = shared_model(args.model, args.step, args.weights)
     return stored, load_stored(stored, args.dtype, make_mesh(fsdp=args.fsdp, tensor=args.tensor))
-
-
-def add_continuous_arguments(parser: argparse.ArgumentParser) -> Callable[..., object]:
-    """A flag that is left out stays out of `args`, so that the library's default applies."""
-    flag = parser.add_argument_group(
-        "continuous models (see docs/continuous.md)", argument_default=argparse.SUPPRESS
-    ).add_argument
-    flag("--sampler", help="ads (default), respace, ddim or ancestral")
-    flag("--eta", type=float, help="for ddim (default: 0, or 1 with a control)")
-    flag("--shares", type=float, nargs=3, metavar="S", help="of the steps, for the stages of ads from the cleanest")
-    flag("--clamp", action=argparse.BooleanOptionalAction, help="to the nearest embedding (default: yes)")
-    flag("--candidates", type=int, metavar="N", help="draw N and keep their consensus under BLEU (default: 1)")
-    return flag
-
-
-def add_reading_arguments(parser: argparse.ArgumentParser) -> None:
-    group = parser.add_argument_group("reading raw files")
-    group.add_argument(
-        "--format", choices=["text", "jsonl", "csv", "parquet", "fasta"], help="default: by each file's ending"
-    )
-    group.add_argument("--encoding", metavar="NAME", help="such as cp1252 (default: by the byte-order mark, or UTF-8)")
-    group.add_argument("--delimiter", metavar="C", help="of CSV: a character, or tab (default: by the header row)")
-    group.add_argument(
-        "--quoting", action=argparse.BooleanOptionalAction, help="whether CSV cells can be quoted (default: yes)"
-    )
-    group.add_argument(
-        "--skip-bad-records", action=argparse.BooleanOptionalAction, help="count them, and go on (default: no)"
-    )
-    group.add_argument(
-        "--split-text", choices=["file", "paragraph", "line"], help="what a document is in a text file (default: file)"
-    )
-    for field in _FIELDS:
-        group.add_argument(f"--{field}-field", metavar="NAME", help=f"the field that holds the {field}")
-    group.add_argument(
-        "--chat-template",
-        action=argparse.BooleanOptionalAction,
-        help="render pairs with the tokenizer's template, if it has one (default: yes)",
-    )
-
-
-def reading_options(args: argparse.Namespace, trained: Mapping[str, Any]) -> dict[str, Any]:
-    """New files are made into documents as a run's own were. How those were encoded says nothing about these."""
-    kept = _DOCUMENT_OPTIONS + (() if given(args, _FIELD_OPTIONS) else _FIELD_OPTIONS)
-    return {key: trained[key] for key in kept if key in trained} | given(args, READ_OPTIONS)
 
 
 def given(args: argparse.Namespace, names: tuple[str, ...]) -> dict[str, Any]:

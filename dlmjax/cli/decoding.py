@@ -40,6 +40,19 @@ def add_decoding_arguments(parser: argparse.ArgumentParser) -> Callable[..., obj
     return flag
 
 
+def add_continuous_arguments(parser: argparse.ArgumentParser) -> Callable[..., object]:
+    """A flag that is left out stays out of `args`, so that the library's default applies."""
+    flag = parser.add_argument_group(
+        "continuous models (see docs/continuous.md)", argument_default=argparse.SUPPRESS
+    ).add_argument
+    flag("--sampler", help="ads (default), respace, ddim or ancestral")
+    flag("--eta", type=float, help="for ddim (default: 0, or 1 with a control)")
+    flag("--shares", type=float, nargs=3, metavar="S", help="of the steps, for the stages of ads from the cleanest")
+    flag("--clamp", action=argparse.BooleanOptionalAction, help="to the nearest embedding (default: yes)")
+    flag("--candidates", type=int, metavar="N", help="draw N and keep their consensus under BLEU (default: 1)")
+    return flag
+
+
 def given_decoding(args: argparse.Namespace) -> dict[str, Any]:
     from dlmjax.sampling import Decoding, LatentDecoding
 

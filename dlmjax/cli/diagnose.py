@@ -5,15 +5,8 @@ import functools
 from pathlib import Path
 from typing import Any
 
-from dlmjax.cli.common import (
-    add_json_argument,
-    add_model_arguments,
-    add_reading_arguments,
-    given,
-    positive,
-    print_json,
-    reading_options,
-)
+from dlmjax.cli.common import add_json_argument, add_model_arguments, given, positive, print_json
+from dlmjax.cli.reading import add_reading_arguments, reading_options
 from dlmjax.errors import UsageError
 
 _PROTOCOL = (
@@ -65,7 +58,7 @@ def run(args: argparse.Namespace) -> None:
     from dlmjax.data.readers import ReadOptions
     from dlmjax.display.console import Terminal, printable
     from dlmjax.display.report import headlines, render_report
-    from dlmjax.evaluation.diagnostics.documents import Protocol
+    from dlmjax.evaluation.diagnostics.protocol import Protocol
     from dlmjax.evaluation.diagnostics.run import DEFAULT_SEQ_LEN, Diagnosis
     from dlmjax.loading import load_stored
     from dlmjax.parallel.compile_cache import use_compile_cache

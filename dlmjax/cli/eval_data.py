@@ -6,7 +6,8 @@ import tempfile
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
-from dlmjax.cli.common import READ_OPTIONS, given, positive, reading_options
+from dlmjax.cli.common import given, positive
+from dlmjax.cli.reading import READ_OPTIONS, reading_options
 from dlmjax.errors import UsageError
 
 if TYPE_CHECKING:

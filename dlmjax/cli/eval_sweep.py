@@ -23,7 +23,7 @@ def run(
     from dlmjax.display.sweep_plot import FORMATS, sweep_plot
     from dlmjax.evaluation.sweep import sweep
     from dlmjax.parallel import hosts
-    from dlmjax.paths import as_path
+    from dlmjax.paths import as_path, write_whole
 
     grid, plot = dict(args.sweep), as_path(args.plot) if args.plot else None
     if len(grid) < len(args.sweep) or grid.keys() & decoding.keys():
@@ -34,7 +34,7 @@ def run(
         plot.parent.mkdir(parents=True, exist_ok=True)
     points = sweep(model, measure, grid, decoding)
     if plot and hosts.is_leader():
-        plot.write_bytes(sweep_plot(points, plot.suffix[1:]))
+        write_whole(plot, sweep_plot(points, plot.suffix[1:]))
     table = [[*grid, "passes", *points[0].figures]] + [
         [*map(str, settings.values()), f"{passes:.1f}", *(f"{value:.4f}" for value in figures.values())]
         for settings, passes, figures in points

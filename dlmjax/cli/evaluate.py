@@ -7,18 +7,9 @@ from typing import Any
 
 import dlmjax
 from dlmjax.cli import eval_answers, eval_bound, eval_data, eval_quality, eval_sweep
-from dlmjax.cli.common import (
-    READ_OPTIONS,
-    add_continuous_arguments,
-    add_json_argument,
-    add_model_arguments,
-    add_reading_arguments,
-    given,
-    load_model,
-    positive,
-    print_json,
-)
-from dlmjax.cli.decoding import add_decoding_arguments, given_decoding
+from dlmjax.cli.common import add_json_argument, add_model_arguments, given, load_model, positive, print_json
+from dlmjax.cli.decoding import add_continuous_arguments, add_decoding_arguments, given_decoding
+from dlmjax.cli.reading import READ_OPTIONS, add_reading_arguments
 from dlmjax.errors import UsageError
 
 _MODES = ("tasks", "measures", "lengths", "answers")

@@ -3,7 +3,8 @@
 import argparse
 import re
 
-from dlmjax.cli.common import READ_OPTIONS, add_json_argument, add_reading_arguments, given, print_json
+from dlmjax.cli.common import add_json_argument, given, print_json
+from dlmjax.cli.reading import READ_OPTIONS, add_reading_arguments
 from dlmjax.errors import UsageError
 
 

@@ -9,15 +9,8 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 import dlmjax
-from dlmjax.cli.common import (
-    add_continuous_arguments,
-    add_json_argument,
-    add_model_arguments,
-    load_model,
-    positive,
-    print_json,
-)
-from dlmjax.cli.decoding import add_decoding_arguments, given_decoding
+from dlmjax.cli.common import add_json_argument, add_model_arguments, load_model, positive, print_json
+from dlmjax.cli.decoding import add_continuous_arguments, add_decoding_arguments, given_decoding
 from dlmjax.errors import UsageError
 
 if TYPE_CHECKING:

@@ -9,9 +9,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from dlmjax.errors import UsageError
+from dlmjax.errors import UsageError, first_line
 from dlmjax.evaluation.extras import require
 from dlmjax.evaluation.text import References, mean, paired, token_entropy
+
+__all__ = ["bert_score", "generative_perplexity", "mauve"]
 
 _MAUVE_TOKENS = 1024
 
@@ -114,7 +116,7 @@ def _from_pretrained(kind: str, judge: str, **options: Any) -> Any:
     try:
         return getattr(transformers, kind).from_pretrained(os.path.expanduser(judge), **options)
     except Exception as error:  # Each layer of the client has its own errors.
-        cause = str(error).strip().partition("\n")[0]
+        cause = first_line(error)
         raise UsageError(f"Cannot load the judge {judge} as {kind} ({cause}). Give a hub id or a folder.") from None
     finally:
         transformers.logging.set_verbosity(verbosity)

@@ -11,6 +11,8 @@ from dlmjax.errors import UsageError
 from dlmjax.evaluation.extras import require
 from dlmjax.sampling.continuous.consensus import bleu as sentence_bleu
 
+__all__ = ["bleu", "corpus_bleu", "distinct", "lexical_repetition", "rouge", "self_bleu", "token_entropy"]
+
 References = Sequence[str | Sequence[str]]
 """For each output, its reference or all of them."""
 

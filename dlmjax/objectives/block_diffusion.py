@@ -31,4 +31,4 @@ def block(
     Pattern(attention='pcd_blocks', shift=False, block_size=8)
     """
     blocks = Blocks(size, tuple(earlier_sizes), t_per_block)
-    return (prefix_conditioned.pcd if pcd else masked)(blocks=blocks, **options)
+    return (prefix_conditioned.pcd if pcd else masked)(_blocks=blocks, **options)

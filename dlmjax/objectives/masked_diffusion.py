@@ -23,7 +23,7 @@ def masked(
     position_bias: float = 0.0,
     papl: Papl | None = None,
     ctc: Ctc | None = None,
-    blocks: Blocks | None = None,
+    _blocks: Blocks | None = None,
 ) -> Objective:
     """Masks each token with probability m(t), and scores Σ m'(t)/m(t) · CE over the maskable tokens.
 
@@ -38,17 +38,17 @@ def masked(
       position_bias: mask a document's later positions more often, by up to this much in log-odds.
       papl: weigh masked tokens as a planner would choose them.
       ctc: insert slack, and add the CTC-S loss.
-      blocks: set by `block`.
+      _blocks: set by `block` alone.
 
     >>> masked(shift=True).pattern
     Pattern(attention='bidirectional', shift=True, block_size=None)
     """
-    if shift and blocks:
+    if shift and _blocks:
         raise UsageError("Block diffusion cannot be shifted: a block's first slot would read a noisy block's output.")
     return denoising(
         masked_roles,
-        pattern=Pattern("block_causal", block_size=blocks.size) if blocks else Pattern("bidirectional", shift=shift),
-        blocks=blocks,
+        pattern=Pattern("block_causal", block_size=_blocks.size) if _blocks else Pattern("bidirectional", shift=shift),
+        blocks=_blocks,
         schedule=schedule or linear(),
         t_range=t_range,
         weighted=weighted,

@@ -38,7 +38,7 @@ def pcd(
     position_bias: float = 0.0,
     papl: Papl | None = None,
     ctc: Ctc | None = None,
-    blocks: Blocks | None = None,
+    _blocks: Blocks | None = None,
 ) -> Objective:
     """Trains on a clean, causal prefix and a masked continuation, which is what generation will see.
 
@@ -55,7 +55,7 @@ def pcd(
       ar_weight, diffusion_weight: the weights of the two terms.
       window: cut each continuation to this many tokens, for a model that will decode block by block.
       mix: relative odds with which a document is trained as `pcd`, `masked` or `ar`.
-      blocks: set by `block`.
+      _blocks: set by `block` alone.
 
     >>> pcd().pattern.attention, pcd(causal_prefix=False, next_token_labels=False).pattern.attention
     ('pcd', 'bidirectional')
@@ -111,8 +111,8 @@ def pcd(
 
     if odds[2] == 1:
         pattern = Pattern("causal")
-    elif blocks:
-        pattern = Pattern("pcd_blocks" if causal_prefix and odds[0] else "block_causal", block_size=blocks.size)
+    elif _blocks:
+        pattern = Pattern("pcd_blocks" if causal_prefix and odds[0] else "block_causal", block_size=_blocks.size)
     else:
         pattern = Pattern("pcd" if causal_prefix and odds[0] else "bidirectional", block_size=window)
     return denoising(
@@ -126,7 +126,7 @@ def pcd(
         ctc=ctc,
         ar_weight=ar_weight,
         diffusion_weight=diffusion_weight,
-        blocks=blocks,
+        blocks=_blocks,
         roles_are_tight=next_token_labels and not (predict_boundary or window or (score_prompt and odds[1])),
     )
 

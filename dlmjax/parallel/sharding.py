@@ -36,6 +36,11 @@ def shard_count(logical: str | None, mesh: Mesh | AbstractMesh | None = None) ->
     return math.prod(mesh.shape[axis] for axis in mesh_axes(logical, mesh))
 
 
+def shard_bytes(tree: Any) -> int:
+    """What one device holds of a tree of arrays, or of their shapes and shardings."""
+    return sum(math.prod(leaf.sharding.shard_shape(leaf.shape)) * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree))
+
+
 def partition(
     shape: Sequence[int], axes: Sequence[str | None], mesh: Mesh | AbstractMesh | None = None
 ) -> PartitionSpec:

@@ -1,21 +1,13 @@
 """Memory and traffic from shapes alone. The state's sizes are exact; the rest is a model of what XLA does."""
 
-import math
-from typing import Any
-
-import jax
 import jax.numpy as jnp
 
 from dlmjax.kernels.dispatch import parcel_size
 from dlmjax.kernels.loss_head import ACCELERATOR_CHUNK
 from dlmjax.models.lora import trained_part
 from dlmjax.models.remat import KEPT, policy_name
-from dlmjax.parallel.sharding import shard_count
+from dlmjax.parallel.sharding import shard_bytes, shard_count
 from dlmjax.planning.rehearsal import Rehearsal
-
-
-def shard_bytes(tree: Any) -> int:
-    return sum(math.prod(leaf.sharding.shard_shape(leaf.shape)) * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree))
 
 
 def resident_memory(run: Rehearsal) -> dict[str, int]:

@@ -109,7 +109,7 @@ def tpu_devices(topology: Topology) -> Sequence[jax.Device]:
             "A TPU plan runs the TPU's compiler, libtpu, which is not installed. It needs no TPU, but x86-64 Linux: "
             "pip install 'jax[tpu]'. Or add --estimate, for figures from shapes alone."
         )
-    _keep_libtpu_local()
+    _set_libtpu_up_without_chips()
     shape, is_3d = _slice_shape(topology.chip, topology.chips), topology.chip.name in _POD_CHIPS
     options: dict[str, Any] = {"num_slices": topology.slices}
     options["chips_per_host_bounds"] = (1, 1, 1) if topology.chips == 1 else (2, 2, 1)
@@ -120,7 +120,7 @@ def tpu_devices(topology: Topology) -> Sequence[jax.Device]:
         return topologies.get_topology_desc(name, platform="tpu", **options).devices
 
 
-def _keep_libtpu_local() -> None:
+def _set_libtpu_up_without_chips() -> None:
     """As it loads, libtpu asks the cloud's metadata server for whatever the environment does not tell it."""
     os.environ["TPU_SKIP_MDS_QUERY"] = "1"
     os.environ["TPU_WORKER_HOSTNAMES"] = "localhost"

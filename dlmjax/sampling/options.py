@@ -2,7 +2,7 @@
 
 import dataclasses
 import numbers
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from jaxtyping import Array, PRNGKeyArray
@@ -64,14 +64,6 @@ class Decoding:
     trace: bool = False
     hook: Hook | None = None
 
-    @classmethod
-    def of(cls, arguments: Mapping[str, Any]) -> "Decoding":
-        known = [field.name for field in dataclasses.fields(cls)]
-        for name in arguments:
-            if name not in known:
-                raise UsageError(f"Unknown decoding argument {name}. {suggestion(name, known)}")
-        return cls(**arguments)
-
     def __post_init__(self) -> None:
         for name in ("max_new_tokens", "steps", "block_size", "top_k", "batch_size"):
             self._check_number(name, numbers.Integral, 1, 2**24, "a whole number from 1 to 2^24")
@@ -89,31 +81,12 @@ class Decoding:
         if not all(self.stop_strings):
             raise UsageError("A stop string cannot be empty.")
         for name, owner in _OWN_OPTIONS.items():
-            if getattr(self, name) is not None and self._planner != owner:
+            if getattr(self, name) is not None and _asked_planner(self) != owner:
                 raise UsageError(f"{name} belongs to the {owner} planner. Set planner={owner}, or leave it out.")
 
     @property
     def stop_strings(self) -> tuple[str, ...]:
         return (self.stop,) if isinstance(self.stop, str) else tuple(self.stop or ())
-
-    def make_planner(self) -> Planner:
-        match self._planner:
-            case Planner() as planner:
-                return planner
-            case "threshold":
-                return planners.threshold(0.95 if self.threshold is None else self.threshold)
-            case "p2":
-                return planners.p2(1.0 if self.stochasticity is None else self.stochasticity, self.kappa)
-            case "remdm":
-                return planners.remdm(0.008 if self.remask_cap is None else self.remask_cap)
-            case str(name):
-                return getattr(planners, name)
-            case choose:
-                return Planner(choose)
-
-    @property
-    def _planner(self) -> str | Planner | Choose:
-        return self.planner or ("confidence" if self.threshold is None else "threshold")
 
     def _check_number(self, name: str, kind: type, low: float, high: float, wanted: str) -> None:
         value: Any = getattr(self, name)
@@ -121,3 +94,23 @@ class Decoding:
             return
         if not (isinstance(value, kind) and low <= value <= high):  # type: ignore[operator]
             raise UsageError(f"{name} must be {wanted}; got {value!r}.")
+
+
+def make_planner(options: Decoding) -> Planner:
+    match _asked_planner(options):
+        case Planner() as planner:
+            return planner
+        case "threshold":
+            return planners.threshold(0.95 if options.threshold is None else options.threshold)
+        case "p2":
+            return planners.p2(1.0 if options.stochasticity is None else options.stochasticity, options.kappa)
+        case "remdm":
+            return planners.remdm(0.008 if options.remask_cap is None else options.remask_cap)
+        case str(name):
+            return getattr(planners, name)
+        case choose:
+            return Planner(choose)
+
+
+def _asked_planner(options: Decoding) -> str | Planner | Choose:
+    return options.planner or ("confidence" if options.threshold is None else "threshold")

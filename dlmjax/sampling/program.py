@@ -7,7 +7,7 @@ from dlmjax.corruption import Schedule
 from dlmjax.errors import UsageError
 from dlmjax.patterns import Attention, Pattern
 from dlmjax.sampling import planners
-from dlmjax.sampling.options import SCHEDULES, Decoding, Hook
+from dlmjax.sampling.options import SCHEDULES, Decoding, Hook, make_planner
 from dlmjax.sampling.planners import Planner
 from dlmjax.sampling.tokens import TokenDraw
 
@@ -65,7 +65,7 @@ def make_program(model: ModelTraits, options: Decoding) -> Program:
     if join_blocks and attention != "pcd":
         raise UsageError(f"join_blocks needs pcd attention, and this is {attention}. Leave it out.")
 
-    block_size, planner = options.block_size, options.make_planner()
+    block_size, planner = options.block_size, make_planner(options)
     if attention == "causal":
         _check_autoregressive(trained, options)
         block_size, planner = 1, planners.left_to_right

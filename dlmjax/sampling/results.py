@@ -39,21 +39,6 @@ class Sample:
     slack: int | None = None
     """The slack tokens that were dropped from it, if the model has any."""
 
-    def only(self, kept: Sequence[int]) -> "Sample":
-        """Keeps the tokens at these places, and their entries in the trace."""
-        fields = vars(self.trace).items() if self.trace else ()
-        lists: dict[str, Any] = {
-            name: [row[at] for at in kept] for name, row in fields if row and isinstance(row, list)
-        }
-        trace = self.trace and dataclasses.replace(self.trace, **lists)
-        return dataclasses.replace(self, tokens=[self.tokens[at] for at in kept], trace=trace)
-
-    def without_slack(self, slack_id: int | None) -> "Sample":
-        if slack_id is None:
-            return self
-        kept = [at for at, token in enumerate(self.tokens) if token != slack_id]
-        return dataclasses.replace(self.only(kept), slack=len(self.tokens) - len(kept))
-
 
 class Progress(NamedTuple):
     """One row's generated region, of R slots, just after a step. A hook returns the tokens to go on with."""
@@ -67,3 +52,18 @@ class Progress(NamedTuple):
     """The free slots of this block and of later ones. Edits elsewhere are ignored."""
     step: Int[Array, ""]
     mask_id: int
+
+
+def with_tokens_at(sample: Sample, places: Sequence[int]) -> Sample:
+    """Keeps the tokens at these places, and their entries in the trace."""
+    fields = vars(sample.trace).items() if sample.trace else ()
+    lists: dict[str, Any] = {name: [row[at] for at in places] for name, row in fields if row and isinstance(row, list)}
+    trace = sample.trace and dataclasses.replace(sample.trace, **lists)
+    return dataclasses.replace(sample, tokens=[sample.tokens[at] for at in places], trace=trace)
+
+
+def without_slack(sample: Sample, slack_id: int | None) -> Sample:
+    if slack_id is None:
+        return sample
+    kept = [at for at, token in enumerate(sample.tokens) if token != slack_id]
+    return dataclasses.replace(with_tokens_at(sample, kept), slack=len(sample.tokens) - len(kept))

@@ -10,6 +10,7 @@ from dlmjax.config.files import load_config
 from dlmjax.config.parsing import assign, default_tree, flatten, override, parse_settings
 from dlmjax.data.store import digest
 from dlmjax.errors import UsageError
+from dlmjax.studies.lineage import inherited, inherited_config, tuned_arm
 from dlmjax.studies.spec import Study, plain
 
 TRIAL_STEPS = 3
@@ -35,8 +36,8 @@ class Configs:
     def of(self, arm: str, seed: int = 0, rate: float | None = None) -> ConfigDict:
         try:
             self._refuse_what_would_be_replaced(arm)
-            config = load_config(self.study.inherited(arm, "preset"))
-            for key, value in plain(self.study.config(arm)).items():
+            config = load_config(inherited(self.study, arm, "preset"))
+            for key, value in plain(inherited_config(self.study, arm)).items():
                 assign(config, key, value)
             if self.trial:
                 config.train.steps = TRIAL_STEPS
@@ -53,13 +54,13 @@ class Configs:
 
     def _refuse_what_would_be_replaced(self, arm: str) -> None:
         overridden = dict(self.overrides)
-        if "seed" in overridden or "seed" in self.study.config(arm):
+        if "seed" in overridden or "seed" in inherited_config(self.study, arm):
             raise UsageError("A study sets each run's seed. Leave that key out, and give a table's `seeds`.")
-        if "optimizer.learning_rate" in overridden and (tuned := self.study.tuned_arm(arm)):
+        if "optimizer.learning_rate" in overridden and (tuned := tuned_arm(self.study, arm)):
             raise UsageError(f"The sweep of {tuned} chooses optimizer.learning_rate. Change that arm's `rates`.")
 
     def _stage(self, arm: str) -> int:
-        return 1 + self._stage(after) if (after := self.study.inherited(arm, "after")) else 0
+        return 1 + self._stage(after) if (after := inherited(self.study, arm, "after")) else 0
 
 
 def changed_keys(config: ConfigDict) -> dict[str, Any]:

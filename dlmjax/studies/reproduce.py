@@ -15,10 +15,11 @@ from dlmjax.studies import measures, tables
 from dlmjax.studies.configs import Configs, changed_keys
 from dlmjax.studies.data import DataFolder
 from dlmjax.studies.ledger import Unfinished
+from dlmjax.studies.lineage import inherited, tuned_arm
 from dlmjax.studies.plots import plot
 from dlmjax.studies.results import Results, gather, measures_of, published_values
 from dlmjax.studies.runner import Runner, pick
-from dlmjax.studies.spec import Measure, Study, Table, plain, require_known
+from dlmjax.studies.spec import Measure, Row, Study, Table, plain, require_known
 from dlmjax.workdir.record import check_location
 
 
@@ -99,7 +100,7 @@ class Reproduction:
 
     def _measures(self) -> list[Measure]:
         study = self._configs.study
-        tunings = (study.inherited(arm, "tuning") for arm in _with_sources(study, self.arms))
+        tunings = (inherited(study, arm, "tuning") for arm in _with_sources(study, self.arms))
         return [tuning[0] for tuning in tunings if tuning] + [
             measure
             for table in self._chosen
@@ -120,7 +121,7 @@ def write_report(results: Results, folder: UPath) -> None:
             write_whole(folder / f"{name}.svg", plot(table, results["runs"]))
 
 
-def _by_model(table: Table, arms: Sequence[str]) -> list[tuple[int, Any]]:
+def _by_model(table: Table, arms: Sequence[str]) -> list[tuple[int, Row]]:
     """Keeps a model's rows together, so that it is loaded once."""
     return [(seed, row) for arm in arms for seed in range(table.seeds) for row in table.rows if row.arm == arm]
 
@@ -129,6 +130,6 @@ def _with_sources(study: Study, arms: Sequence[str]) -> list[str]:
     """Adds the arms that must be trained first, for their weights or their rate."""
     found: list[str] = []
     for arm in arms:
-        sources = {study.inherited(arm, "after"), study.tuned_arm(arm)} - {None, arm}
+        sources = {inherited(study, arm, "after"), tuned_arm(study, arm)} - {None, arm}
         found += [*_with_sources(study, sorted(sources)), arm]  # type: ignore[type-var, arg-type]
     return list(dict.fromkeys(found))

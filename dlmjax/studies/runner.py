@@ -19,6 +19,7 @@ from dlmjax.studies import measures
 from dlmjax.studies.configs import Configs, changed_keys, identity
 from dlmjax.studies.data import DataFolder
 from dlmjax.studies.ledger import Entry, Ledger
+from dlmjax.studies.lineage import inherited, tuned_arm
 from dlmjax.studies.spec import Goal, Measure, lowest
 from dlmjax.studies.trained import Trained, training_figures
 from dlmjax.training.corpora import find_sources
@@ -51,7 +52,7 @@ class Runner:
         return {name: value for figures in scores for name, value in figures.items()}
 
     def run(self, arm: str, seed: int) -> Run:
-        tuned = self.study.tuned_arm(arm)
+        tuned = tuned_arm(self.study, arm)
         return self._train(arm, seed, self._best_rate(tuned) if tuned else None)
 
     def _best_rate(self, arm: str) -> float:
@@ -59,14 +60,14 @@ class Runner:
         if self._configs.trial or len(rates) == 1:
             return rates[len(rates) // 2]
         if arm not in self.sweeps:
-            measure, goal = self.study.inherited(arm, "tuning") or _DEFAULT_TUNING
+            measure, goal = inherited(self.study, arm, "tuning") or _DEFAULT_TUNING
             scores = [pick(self._score(self._train(arm, 0, rate), measure), goal.figure) for rate in rates]
             self.sweeps[arm] = {"figure": goal.figure, "rates": list(rates), "scores": scores}
             self.sweeps[arm]["chosen"] = _best(arm, rates, scores, goal)
         return self.sweeps[arm]["chosen"]
 
     def _train(self, arm: str, seed: int, rate: float | None) -> Run:
-        config, after = self._configs.of(arm, seed, rate), self.study.inherited(arm, "after")
+        config, after = self._configs.of(arm, seed, rate), inherited(self.study, arm, "after")
         settings, parent = changed_keys(config), self.run(after, seed) if after else None
         name = f"{arm}/seed{seed}-{identity(settings, parent and parent.name, self._data.stamp(settings))}"
         label = f"{arm}, seed {seed}, rate {config.optimizer.learning_rate:g}"

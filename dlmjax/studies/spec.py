@@ -152,24 +152,6 @@ class Study:
                 require_known(row.arm, self.arms, f"In the table {name}, the arm")
                 require_known(row.against or row.label, labels, f"In the table {name}, the baseline")
 
-    def lineage(self, name: str) -> list[Arm]:
-        """Returns the arm and those that it is `like`, the nearest first."""
-        arm = self.arms[name]
-        return [arm, *(self.lineage(arm.like) if arm.like else [])]
-
-    def inherited(self, name: str, field: str) -> Any:
-        return next((value for arm in self.lineage(name) if (value := getattr(arm, field))), None)
-
-    def config(self, name: str) -> dict[str, Any]:
-        return {key: value for arm in reversed(self.lineage(name)) for key, value in arm.config.items()}
-
-    def tuned_arm(self, name: str) -> str | None:
-        """Returns the arm whose sweep gives this one its learning rate, if any does."""
-        arm = self.arms[name]
-        if arm.rates:
-            return name
-        return self.tuned_arm(arm.like) if arm.like and "optimizer.learning_rate" not in arm.config else None
-
     def _check_arm(self, name: str, path: tuple[str, ...]) -> None:
         if name in path:
             raise UsageError(f"The arms {' -> '.join((*path, name))} depend on each other in a circle. Break it.")

@@ -2,7 +2,6 @@
 
 import contextlib
 import errno
-import math
 import os
 from collections.abc import Iterator
 from pathlib import Path
@@ -12,7 +11,8 @@ import jax
 from upath import UPath
 
 from dlmjax.config.settings import Settings
-from dlmjax.errors import UsageError
+from dlmjax.errors import UsageError, first_line
+from dlmjax.parallel.sharding import shard_bytes
 
 _CONTAINER_LIMITS = (Path("/sys/fs/cgroup/memory.max"), Path("/sys/fs/cgroup/memory/memory.limit_in_bytes"))
 _DISK_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
@@ -40,9 +40,8 @@ def shortages_explained(settings: Settings, workdir: UPath) -> Iterator[None]:
 
 def check_state_fits(state: Any) -> None:
     """Takes the state's shapes and shardings."""
-    leaves = jax.tree.leaves(state)
-    size = sum(math.prod(leaf.sharding.shard_shape(leaf.shape)) * leaf.dtype.itemsize for leaf in leaves)
-    _check_fits("the weights and the optimizer's state", size * len(leaves[0].sharding.addressable_devices))
+    devices = len(jax.tree.leaves(state)[0].sharding.addressable_devices)
+    _check_fits("the weights and the optimizer's state", shard_bytes(state) * devices)
 
 
 def check_step_fits(step: jax.stages.Compiled, devices: int) -> None:
@@ -62,7 +61,7 @@ def _check_fits(what: str, size: int) -> None:
 
 
 def _out_of_memory(error: Exception, settings: Settings) -> str:
-    cause = str(error).strip().partition("\n")[0][:300].rstrip(".") or type(error).__name__
+    cause = first_line(error)[:300].rstrip(".") or type(error).__name__
     return (
         f"Out of memory: {cause}.\n"
         f"These lower it, and a run resumes with them: more train.microbatches (now {settings.train.microbatches}), "

@@ -1,6 +1,5 @@
-"""The documents that every model is asked about, one to a row, and the settings that all measures share."""
+"""The documents that every model is asked about, one to a row."""
 
-import dataclasses
 import tempfile
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
@@ -12,40 +11,9 @@ from dlmjax.data.rows import JoinedRows, RowOptions, make_rows
 from dlmjax.data.selection import Selection
 from dlmjax.data.store import digest
 from dlmjax.data.tokenizer import Tokenizer
-from dlmjax.errors import UsageError, suggestion
+from dlmjax.errors import UsageError
+from dlmjax.evaluation.diagnostics.protocol import Protocol
 from dlmjax.paths import as_path
-
-MEASURES = ("prompt_gap", "entropy_gap", "planner_gap", "shift", "drift")
-
-
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class Protocol:
-    """See the flags of the same names in docs/diagnostics.md."""
-
-    seq_len: int
-    eos_fill: bool = False
-    max_rows: int = 128
-    draws: int = 2
-    span: int = 16
-    steps: int = 32
-    tau: float = 1.0
-    temperature: float = 0.0
-    measures: Sequence[str] = MEASURES
-    seed: int = 0
-    batch_size: int = 16
-
-    def __post_init__(self) -> None:
-        lowest = {"seq_len": 2, "max_rows": 2, "draws": 1, "span": 1, "steps": 1, "batch_size": 1, "seed": 0}
-        for name, low in (lowest | {"tau": 1e-3, "temperature": 0}).items():
-            if not getattr(self, name) >= low:
-                raise UsageError(f"{name} must be at least {low}; got {getattr(self, name)}.")
-        for name in self.measures or [""]:
-            if name not in MEASURES:
-                raise UsageError(f"Unknown measure {name!r}. {suggestion(name, MEASURES)}")
-
-    def rng(self, purpose: str) -> np.random.Generator:
-        """Each purpose has its own stream, so a figure does not depend on which others were asked for."""
-        return np.random.default_rng([self.seed, *purpose.encode()])
 
 
 class Documents(NamedTuple):

@@ -9,8 +9,9 @@ from jaxtyping import Array, Float
 
 from dlmjax.corruption.gaussian import ancestral_step, signal_shares
 from dlmjax.evaluation.denoising import view_at
-from dlmjax.evaluation.diagnostics.documents import Documents, Protocol
+from dlmjax.evaluation.diagnostics.documents import Documents
 from dlmjax.evaluation.diagnostics.probe import Probe
+from dlmjax.evaluation.diagnostics.protocol import Protocol
 from dlmjax.models.denoiser import EmbeddingDenoiser
 from dlmjax.objectives.continuous_diffusion import clean_latents, noisy_latents
 from dlmjax.types import Batch

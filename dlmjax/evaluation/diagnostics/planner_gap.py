@@ -7,8 +7,9 @@ import jax
 import numpy as np
 from jaxtyping import Array
 
-from dlmjax.evaluation.diagnostics.documents import Documents, Protocol
+from dlmjax.evaluation.diagnostics.documents import Documents
 from dlmjax.evaluation.diagnostics.probe import Probe, at_slots
+from dlmjax.evaluation.diagnostics.protocol import Protocol
 from dlmjax.evaluation.p_elbo import PathPlanner, PathStep, path_step
 
 

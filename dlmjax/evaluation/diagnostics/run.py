@@ -13,13 +13,14 @@ from dlmjax.data.readers import ReadOptions
 from dlmjax.data.tokenizer_specs import byte_tokenizer
 from dlmjax.display.console import Terminal
 from dlmjax.errors import UsageError, suggestion
-from dlmjax.evaluation.diagnostics.documents import Protocol, draw_documents
+from dlmjax.evaluation.diagnostics.documents import draw_documents
 from dlmjax.evaluation.diagnostics.drift import drift
 from dlmjax.evaluation.diagnostics.entropy_gap import entropy_gap
 from dlmjax.evaluation.diagnostics.estimates import summarize
 from dlmjax.evaluation.diagnostics.planner_gap import planner_gap
 from dlmjax.evaluation.diagnostics.probe import Probe
 from dlmjax.evaluation.diagnostics.prompt_gap import prompt_gap
+from dlmjax.evaluation.diagnostics.protocol import Protocol
 from dlmjax.evaluation.diagnostics.shift_sensitivity import shift_sensitivity
 from dlmjax.language_model import LanguageModel
 from dlmjax.models.config import ModelConfig

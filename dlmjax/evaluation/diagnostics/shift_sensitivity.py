@@ -6,9 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from dlmjax.evaluation.diagnostics.documents import Documents, Protocol
+from dlmjax.evaluation.diagnostics.documents import Documents
 from dlmjax.evaluation.diagnostics.probe import Probe
-from dlmjax.sampling import Sample, Shift
+from dlmjax.evaluation.diagnostics.protocol import Protocol
+from dlmjax.evaluation.shifts import shifting
+from dlmjax.sampling import Sample
 
 DOSES = (0.01, 0.02, 0.04, 0.06)
 
@@ -21,17 +23,15 @@ def shift_sensitivity(probe: Probe, documents: Documents, protocol: Protocol) ->
     )
     ends = np.where(documents.prompt > 0, documents.prompt, np.maximum(documents.text // 4, 1))
     prompts = [row[:end].tolist() for row, end in zip(documents.tokens, ends, strict=True)]
-    options = {
+    options: dict[str, Any] = {
         "temperature": protocol.temperature,
         "seed": protocol.seed,
         "batch_size": protocol.batch_size,
         "trace": True,
     }
-    eos_ids = (model.tokenizer.eos_id, *model.decoding.get("eos_ids", ()))
 
     def decode(dose: float) -> list[Sample]:
-        hook = Shift(share=dose, eos_ids=eos_ids, slack_id=model.config.slack_id) if dose else None
-        samples = model.sample(prompts, hook=hook, **options)  # type: ignore[arg-type]
+        samples = model.sample(prompts, **options | shifting(model, dose))
         probe.on_pass()
         return samples
 

@@ -6,7 +6,7 @@ from typing import Any
 from upath import UPath
 
 from dlmjax.data.text import open_text, reading
-from dlmjax.errors import UsageError
+from dlmjax.errors import UsageError, first_line
 from dlmjax.evaluation.records import Records, existing, file_sha256, read_records
 from dlmjax.paths import PathLike, as_path
 
@@ -39,7 +39,7 @@ def from_hub(load_dataset: Callable[..., Any], path: str, name: str | None, **op
     try:
         return load_dataset(path=path, name=name, **options)
     except Exception as error:  # Each layer of the client has its own errors.
-        cause = str(error).strip().partition("\n")[0]
+        cause = first_line(error)
         mend = "Give its files with --data-dir." if (path, name) in _READERS else "A gated set needs `hf auth login`."
         raise UsageError(f"The hub did not give the data set {path} ({cause}). {mend}") from None
 

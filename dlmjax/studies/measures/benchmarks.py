@@ -9,12 +9,13 @@ from dlmjax.evaluation import text
 from dlmjax.evaluation.answers import write_answers
 from dlmjax.evaluation.recording import recording
 from dlmjax.evaluation.records import existing
+from dlmjax.evaluation.shifts import moved_share, shifting
 from dlmjax.evaluation.tasks import run_tasks
 from dlmjax.evaluation.win_rate import judged_win_rate
 from dlmjax.parallel import hosts
 from dlmjax.paths import as_path, read_json_object, write_json
 from dlmjax.studies.ledger import Unfinished
-from dlmjax.studies.measures.generating import moved_share, plain_figures, shifting
+from dlmjax.studies.measures.generating import plain_figures
 from dlmjax.studies.trained import Trained
 
 

@@ -10,8 +10,8 @@ from dlmjax.errors import UsageError
 from dlmjax.evaluation import judges, text
 from dlmjax.evaluation import proteins as protein_measures
 from dlmjax.evaluation.control import control_success
-from dlmjax.language_model import LanguageModel
-from dlmjax.sampling import Sample, Shift
+from dlmjax.evaluation.shifts import moved_share, shifting
+from dlmjax.sampling import Sample
 from dlmjax.sampling.continuous.consensus import consensus
 from dlmjax.studies.trained import Trained
 
@@ -127,19 +127,6 @@ def _consensus(trained: Trained, prompts: Sequence[str], candidates: int, option
     drawn = trained.model.sample([prompt for prompt in prompts for _ in range(candidates)], **options)
     groups = (drawn[first : first + candidates] for first in range(0, len(drawn), candidates))
     return [group[consensus([sample.text for sample in group])] for group in groups]
-
-
-def shifting(model: LanguageModel, share: float | None) -> dict[str, Any]:
-    """Returns the decoding arguments that move this share of the content tokens."""
-    if not share:
-        return {}
-    ends = (model.tokenizer.eos_id, *model.decoding.get("eos_ids", ()))
-    return {"hook": Shift(share=share, eos_ids=ends, slack_id=model.config.slack_id), "trace": True}
-
-
-def moved_share(drawn: Sequence[Sample]) -> float:
-    moved = sum(sample.trace.step.count(-1) for sample in drawn if sample.trace)
-    return moved / max(sum(len(sample.tokens) for sample in drawn), 1)
 
 
 def plain_figures(drawn: Sequence[Sample]) -> dict[str, float]:
