@@ -177,7 +177,8 @@ def _generation_tables(scale: Scale, task: str, answers: Measure, logged: Mappin
         Row("injection", f"{task}_injection", [ads]),
         *(Row(label, f"{task}_{arm}", [ads]) for arm, (label, _) in SWEEPS.items()),
         Row("ar", f"{task}_ar", [warm]),
-        Row("masked, 20 steps", f"{task}_masked", [warm.but(steps=20)]),
+        # The confidence planner would open the scored EOS fill first, and leave only a few words.
+        Row("masked, 20 steps in random order", f"{task}_masked", [warm.but(steps=20, planner="random")]),
     ]
     shares = [
         Row("adaptive", f"{task}_penalty", [ads], against="even"),
