@@ -45,11 +45,15 @@ def _study(
         f"bias{strength}": Arm(text | {"objective.position_bias": strength}, preset=preset, rates=rates, tuning=tuning)
         for strength in STRENGTHS
     }
+    arms["ar"] = Arm({"objective.name": "ar"}, like="bias0", rates=rates)
     on_text = [test, Measure("bound", data=test.arguments["data"], max_rows=test.arguments["max_rows"])]
     tables = {
         "text": Table(
             title="Real text",
-            rows=[Row(f"strength {b}", f"bias{b}", on_text, claimed=b > 0, x=b, series="masked") for b in STRENGTHS],
+            rows=[
+                *(Row(f"strength {b}", f"bias{b}", on_text, claimed=b > 0, x=b, series="masked") for b in STRENGTHS),
+                Row("ar", "ar", on_text),
+            ],
             primary=lowest("prefix_nll"),
             also=["future_nll", "entropy_gap", "nelbo"],
             x_label="strength",

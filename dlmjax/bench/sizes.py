@@ -2,20 +2,14 @@
 
 import dataclasses
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 
 from dlmjax.config.parsing import parse_settings
 from dlmjax.config.settings import Settings
 from dlmjax.models.config import ModelConfig
-from dlmjax.training.build import build_model_config
-
-
-class _Vocabulary(NamedTuple):
-    vocab_size: int
-    mask_id: int
-    slack_id: int | None = None
+from dlmjax.training.build import BareVocabulary, build_model_config
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -55,7 +49,7 @@ class Size:
         )
 
     def model_config(self) -> ModelConfig:
-        return build_model_config(self.settings(1), _Vocabulary(self.vocab_size, self.vocab_size - 1))
+        return build_model_config(self.settings(1), BareVocabulary(self.vocab_size, self.vocab_size - 1))
 
 
 STANDARD = Size(

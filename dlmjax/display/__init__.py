@@ -1,1 +1,1 @@
-"""What a user watches in the terminal."""
+"""What a user looks at: in a terminal, a notebook or a report."""

@@ -17,11 +17,11 @@ COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9")
 _SQUARES_PIXELS = 256
 
 Estimate = Mapping[str, float] | None
-Curve = tuple[str, Sequence[tuple[float, Estimate]]]
+Series = tuple[str, Sequence[tuple[float, Estimate]]]
 """A colour, and points with their intervals."""
 
 
-def curves(lines: Sequence[Curve], x_label: str, y_label: str, doubling: bool = False) -> str:
+def curves(lines: Sequence[Series], x_label: str, y_label: str, doubling: bool = False) -> str:
     axes = _axes(x_label, y_label)
     for colour, points in lines:
         if known := [(x, point["mean"], point["low"], point["high"]) for x, point in points if point]:

@@ -80,7 +80,7 @@ def _notes(models: Sequence[Model]) -> list[str]:
     return [note for note, applies in notes.items() if applies]
 
 
-def _curves(models: Sequence[Model], path: str, x: str, y: str, scale: float = 1) -> list[plots.Curve]:
+def _curves(models: Sequence[Model], path: str, x: str, y: str, scale: float = 1) -> list[plots.Series]:
     return [(model["colour"], [(scale * point[x], point[y]) for point in _find(model, path) or []]) for model in models]
 
 

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -27,14 +27,6 @@ from dlmjax.types import Batch, Context, Labels
 _SAMPLE_ROWS = 512
 # A classifier's heads follow its data's labels, and a plan reads no data.
 _LABELS = LabelSet((), tuple(f"a={n}" for n in range(128)), tuple(map(str, range(32))), most_spans=64)
-
-
-class Vocabulary(NamedTuple):
-    """All that a model's shape takes from a tokenizer."""
-
-    vocab_size: int
-    mask_id: int
-    slack_id: int | None = None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -100,12 +92,12 @@ def rehearse(settings: Settings, mesh: Mesh | AbstractMesh) -> Rehearsal:
     return Rehearsal(settings, build.build_trainer(settings, model, objective, context, mesh))  # type: ignore[arg-type]
 
 
-def _stand_ins(settings: Settings) -> tuple[ModelConfig | None, Vocabulary]:
+def _stand_ins(settings: Settings) -> tuple[ModelConfig | None, build.BareVocabulary]:
     """A model on this machine gives its own shapes. For any other, the `model` keys stand in."""
     origin, spec, size = settings.init_from or settings.fork_from, settings.data.tokenizer, settings.model.vocab_size
     if origin and _is_here(origin):
         stored = find_model(origin, settings.from_step)
-        return stored.config, Vocabulary(stored.tokenizer.vocab_size, stored.tokenizer.mask_id)
+        return stored.config, build.BareVocabulary(stored.tokenizer.vocab_size, stored.tokenizer.mask_id)
     if origin and "://" not in origin and not is_hub_id(origin):
         raise UsageError(f"{origin} does not exist. Give a workdir, a Hugging Face folder or a hub id.")
     if size is None and not origin:
@@ -117,7 +109,7 @@ def _stand_ins(settings: Settings) -> tuple[ModelConfig | None, Vocabulary]:
     if size is None:
         keys = "the model keys, with model.vocab_size, to its shapes" if origin else "model.vocab_size to its size"
         raise UsageError(f"A plan downloads nothing, and {origin or spec} is not on this machine. Set {keys}.")
-    return None, Vocabulary(size, size - 1)
+    return None, build.BareVocabulary(size, size - 1)
 
 
 def unread_origin(settings: Settings) -> str | None:

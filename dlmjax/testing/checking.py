@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection
 
 import jax
 
-from dlmjax.errors import UsageError, suggestion
+from dlmjax.errors import UsageError, first_line, suggestion
 from dlmjax.objectives import Objective
 from dlmjax.testing.bound import check_bound
 from dlmjax.testing.examples import require_objective
@@ -100,8 +100,7 @@ def _describe(error: Exception) -> str:
         for frame, line in traceback.walk_tb(error.__traceback__)
         if frame.f_globals.get("__name__", "").partition(".")[0] not in libraries
     ]
-    first_line = str(error).strip().partition("\n")[0]
-    return f"{type(error).__name__}{places[-1] if places else ''}: {first_line}"
+    return f"{type(error).__name__}{places[-1] if places else ''}: {first_line(error)}"
 
 
 def _advise(error: Exception) -> str:

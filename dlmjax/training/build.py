@@ -1,7 +1,7 @@
 """Turns settings into the mesh, model and trainer that they describe, and checks them against each other."""
 
 import dataclasses
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from jax.sharding import AbstractMesh, Mesh
 
@@ -22,7 +22,7 @@ _NOT_ARCHITECTURE = ("dtype", "scan", "remat", "attention_kernel", "context_leng
 
 
 class Vocabulary(Protocol):
-    """A `Tokenizer`, or a plan's stand-in for one."""
+    """A `Tokenizer`, or a `BareVocabulary`."""
 
     @property
     def vocab_size(self) -> int: ...
@@ -32,6 +32,14 @@ class Vocabulary(Protocol):
 
     @property
     def slack_id(self) -> int | None: ...
+
+
+class BareVocabulary(NamedTuple):
+    """All that a model's shape takes from a tokenizer, for plans and benchmarks."""
+
+    vocab_size: int
+    mask_id: int
+    slack_id: int | None = None
 
 
 def build_mesh(settings: Settings) -> Mesh:

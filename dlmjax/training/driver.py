@@ -5,7 +5,6 @@ import dataclasses
 import signal
 import time
 from collections.abc import Iterator, Mapping
-from pathlib import Path
 from typing import Any, TypeAlias
 
 import jax
@@ -20,16 +19,14 @@ from dlmjax.display.curve import Curve, LiveCurve
 from dlmjax.display.notebook import running_kernel
 from dlmjax.evaluation.unigram import unigram_entropy
 from dlmjax.language_model import LanguageModel
-from dlmjax.models.lora import without_adapters
-from dlmjax.models.params import count_params
 from dlmjax.objectives import Objective
 from dlmjax.parallel import hosts
 from dlmjax.parallel.compile_cache import use_compile_cache
 from dlmjax.parallel.transfer import own_rows, put_own_rows
 from dlmjax.paths import PathLike, as_path
 from dlmjax.training.agreement import Agreement, deferred_signals
+from dlmjax.training.introduction import introduce
 from dlmjax.training.monitor import Monitor, is_due
-from dlmjax.training.objective_choice import ignored_objective_keys
 from dlmjax.training.profiling import Profiler
 from dlmjax.training.recovery import first_sound_state
 from dlmjax.training.resources import check_state_fits, shortages_explained
@@ -97,7 +94,7 @@ def run_training(
 
 def _carry_out(run: Run, terminal: Terminal) -> Outcome:
     baseline = hosts.from_leader(lambda: unigram_entropy(run.corpora.selections, run.tokenizer.vocab_size))
-    _introduce(run, terminal)
+    introduce(run, terminal)
 
     with jax.set_mesh(run.trainer.mesh):
         check_state_fits(run.trainer.abstract_state)
@@ -211,43 +208,3 @@ def _flush_or_warn(writer: MetricsSink, terminal: Terminal) -> None:
         writer.flush()
     except Exception as error:  # Each storage client has its own.
         terminal.say(f"Warning: the metrics were not written ({error}).")
-
-
-def _introduce(run: Run, terminal: Terminal) -> None:
-    settings, mesh, model = run.settings, run.trainer.mesh, run.record.model
-    axes = " x ".join(f"{axis} {size}" for axis, size in mesh.shape.items() if size > 1)
-    devices = f"{mesh.size} of {jax.device_count()}" if mesh.size < jax.device_count() else mesh.size
-    tokens = sum(selection.tokens for selection in run.corpora.selections)
-    epochs = settings.train.steps * settings.train.batch_size / sum(map(len, run.corpora.train))
-    # A notebook's output gets shared, so it should not name its author's folders.
-    place = str(run.workdir).removeprefix(f"{Path.cwd()}/") if terminal.in_notebook else run.workdir
-    terminal.say(
-        f"Training {count_params(model):,} parameters with the {settings.objective.name} objective "
-        f"({run.record.pattern.attention} attention) on {devices} {jax.default_backend()} device(s)"
-        f"{f' of {hosts.count()} hosts' * (hosts.count() > 1)}{f' ({axes})' if axes else ''}, in {place}"
-    )
-    terminal.say(
-        f"{settings.train.steps:,} steps of {settings.train.batch_size} x {settings.data.seq_len} tokens: "
-        f"{epochs:.3g} epoch(s) of {tokens:,} tokens, with a vocabulary of {run.tokenizer.vocab_size:,}"
-    )
-    if ignored := ignored_objective_keys(settings.objective):
-        terminal.say(f"Note: the {settings.objective.name} objective does not read {', '.join(ignored)}.")
-    for line in run.origin.describe(settings) if run.origin else []:
-        terminal.say(line)
-    if run.source:
-        terminal.say(f"Starting from the weights, architecture and tokenizer of {settings.init_from}.")
-        if run.source.config.mask_id != model.mask_id:
-            terminal.say(f"The mask token is new: it gets the id {model.mask_id}, and starts at the mean embedding.")
-            if model.lora and "embedding" not in model.lora.targets:
-                terminal.say("Note: it will stay there, as lora.targets does not name the embedding.")
-        if run.source.pattern.reads_previous_output != run.record.pattern.reads_previous_output:
-            slot = "the output before it" if run.record.pattern.shift else "its own output"
-            terminal.say(
-                f"A masked slot will be read from {slot} (objective.shift), which these weights must first learn."
-            )
-    if model.classifier:
-        labels = len(model.classifier.attributes) + len(model.classifier.spans)
-        terminal.say(f"A classifier of {labels:,} labels is trained, and the model that it will guide is frozen.")
-    if model.lora:
-        adapters = count_params(model) - count_params(without_adapters(model))
-        terminal.say(f"LoRA trains {adapters:,} of those parameters, and freezes the rest.")
