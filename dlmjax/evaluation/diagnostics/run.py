@@ -81,7 +81,8 @@ class Diagnosis:
 
     def check(self, models: Mapping[str, tuple[Pattern, ModelConfig, Oracle | None]]) -> None:
         """Takes each model's pattern, config and oracle, so that a mistake shows before any weights are read."""
-        if all(pattern.attention == "causal" for pattern, _, _ in models.values()):
+        wants_gaps = set(self._protocol.measures) != {"entropy_gap"}  # Whose first figure any model has.
+        if wants_gaps and all(pattern.attention == "causal" for pattern, _, _ in models.values()):
             raise UsageError(
                 "An autoregressive model has none of these gaps. Give it beside a masked one, as a yardstick."
             )
