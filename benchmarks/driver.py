@@ -1,6 +1,7 @@
 """Times the whole driver against the bare step, and the quickstart's way to its first step."""
 
 import argparse
+import itertools
 import json
 import os
 import statistics
@@ -18,26 +19,29 @@ from dlmjax.bench.sizes import STANDARD
 from dlmjax.cli.huge_pages import restart_with_huge_pages
 from dlmjax.training.step import Trainer
 
-_WARMUP = 2
+_WARMUP, _DRIVEN_IN_A_TURN, _BARE_IN_A_TURN = 2, 10, 4
 
 
-def driver_seconds(steps: int, checkpoint_every: int, workdir: Path) -> float:
-    """Returns the time a step, from the end of the warm-up until the last checkpoint is on disk."""
+def driver_over_bare_step(steps: int, workdir: Path) -> float:
+    """Times a run until its checkpoint is on disk. It is held now and then, for a turn of bare steps."""
     config = STANDARD.settings(devices=1).model_dump()
     config["data"] |= {"train": "builtin:python", "tokenizer": "bpe:4096"}
-    config["train"]["steps"] = _WARMUP + steps
-    config["eval"]["every"], config["checkpoint"]["every"] = 0, checkpoint_every
-    step, started = Trainer.step, list[float]()
+    config["train"]["steps"], config["eval"]["every"] = _WARMUP + steps, 0
+    bare, step, calls = train.TrainingWorkload(dlmjax.objectives.masked()), Trainer.step, itertools.count(-_WARMUP)
+    workload.time_in_turns({"step": bare}, 0, _WARMUP)
+    bare_seconds, starts = list[float](), list[float]()
 
-    def timed(self: Trainer, state: Any, batch: Any) -> Any:
-        if len(started) == _WARMUP:
+    def in_turns(self: Trainer, state: Any, batch: Any) -> Any:
+        if (call := next(calls)) >= 0 and call % _DRIVEN_IN_A_TURN == 0:
             state.counters.step.block_until_ready()
-        started.append(time.perf_counter())
+            starts.append(time.perf_counter())
+            with mock.patch.object(Trainer, "step", step):
+                bare_seconds.extend(workload.time_in_turns({"step": bare}, _BARE_IN_A_TURN, warmup=0)["step"])
         return step(self, state, batch)
 
-    with mock.patch.object(Trainer, "step", timed):
+    with mock.patch.object(Trainer, "step", in_turns):
         dlmjax.train(config, workdir, quiet=True)
-    return (time.perf_counter() - started[_WARMUP]) / steps
+    return steps * statistics.mean(bare_seconds) / (time.perf_counter() - starts[0] - sum(bare_seconds))
 
 
 def seconds_to_first_step(workdir: Path, cache: Path) -> float:
@@ -57,16 +61,11 @@ def seconds_to_first_step(workdir: Path, cache: Path) -> float:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--steps", type=int, default=100)
-    parser.add_argument("--checkpoint-every", type=int, default=52)
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         cold, *warm = (seconds_to_first_step(folder / f"start{turn}", folder / "compiled") for turn in range(4))
-        bare = {"step": train.TrainingWorkload(dlmjax.objectives.masked())}
-        before = workload.time_in_turns(bare, args.steps // 4, _WARMUP)["step"]
-        driven = driver_seconds(args.steps, args.checkpoint_every, folder / "run")
-        after = workload.time_in_turns(bare, args.steps // 4)["step"]
-    figures = {"driver_over_bare_step": statistics.mean(before + after) / driven}
+        figures = {"driver_over_bare_step": driver_over_bare_step(args.steps, folder / "run")}
     figures |= {"first_step_seconds_cold": cold, "first_step_seconds_warm": statistics.median(warm)}
     print(json.dumps(figures | workload.machine(), indent=2))
 

@@ -42,11 +42,18 @@ class Peak:
         return figures
 
 
-def time_in_turns(tasks: Mapping[str, Callable[[], Any]], repeats: int, warmup: int = 1) -> dict[str, list[float]]:
-    """Times the tasks in rotation, so that a machine's drifting speed weighs on all alike."""
+def time_in_turns(
+    tasks: Mapping[str, Callable[[], Any]], repeats: int, warmup: int = 1, pause: float = 0.0
+) -> dict[str, list[float]]:
+    """Times the tasks in rotation, so that a machine's drifting speed weighs on all alike.
+
+    A `pause` before each lets PyTorch's threads stop spinning, which would slow whatever comes after them.
+    """
     seconds: dict[str, list[float]] = {name: [] for name in tasks}
     for _ in range(warmup + repeats):
         for name, task in tasks.items():
+            if pause:
+                time.sleep(pause)
             start = time.perf_counter()
             jax.block_until_ready(task())
             seconds[name].append(time.perf_counter() - start)
