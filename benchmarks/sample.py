@@ -35,7 +35,7 @@ def main() -> None:
 
     peak = workload.Peak()
     tasks = {name: keeping_tokens(name) for name in decoders} | {"peak": peak}
-    times = workload.time_in_turns(tasks, args.repeats, pause=0.3)
+    times = workload.time_in_turns(tasks, args.repeats)
     seconds = {name: statistics.median(times[name]) for name in decoders}
     figures = {
         "tokens_per_second": {name: standard.tokens / time for name, time in seconds.items()},

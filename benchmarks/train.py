@@ -25,8 +25,8 @@ def main() -> None:
         "pcd": train.TrainingWorkload(objectives.pcd(), size),
     }
     baseline, peak = TrainingBaseline(size.model_config()), workload.Peak()
-    seconds = workload.time_in_turns({"baseline": baseline, **ours, "peak": peak}, args.repeats, warmup=2, pause=0.3)
-    masked, pcd = (steps.figures(seconds[name], peak) for name, steps in ours.items())
+    seconds = workload.time_in_turns({"baseline": baseline, **ours, "peak": peak}, args.repeats, lead_in=True)
+    masked, pcd = (steps.figures(seconds[name], peak, every=2) for name, steps in ours.items())
     baseline_speed = size.rows * size.length / statistics.mean(seconds["baseline"])
     figures = {
         "masked": masked,

@@ -37,10 +37,10 @@ class TrainingWorkload:
         jax.block_until_ready(self._state)
         self._scored.append(int(metrics["scored_tokens"]))
 
-    def figures(self, seconds: list[float], peak: workload.Peak) -> dict[str, float]:
-        """Sums up the last steps. Their FLOPs count the head at the positions that they really scored."""
+    def figures(self, seconds: list[float], peak: workload.Peak, every: int = 1) -> dict[str, float]:
+        """Sums up the last steps, or every second one. Their FLOPs count the head where they really scored."""
         (rows, length), step = self._shape, statistics.mean(seconds)
-        scored = statistics.mean(self._scored[-len(seconds) :])
+        scored = statistics.mean(self._scored[::-every][: len(seconds)])
         fractions = peak.fractions(training_flops(self._trainer.model, rows * length, scored, length) / step)
         return {"tokens_per_second": rows * length / step, **fractions, "scored_share": scored / (rows * length)}
 

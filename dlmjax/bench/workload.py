@@ -43,17 +43,18 @@ class Peak:
 
 
 def time_in_turns(
-    tasks: Mapping[str, Callable[[], Any]], repeats: int, warmup: int = 1, pause: float = 0.0
+    tasks: Mapping[str, Callable[[], Any]], repeats: int, warmup: int = 1, lead_in: bool = False
 ) -> dict[str, list[float]]:
     """Times the tasks in rotation, so that a machine's drifting speed weighs on all alike.
 
-    A `pause` before each lets PyTorch's threads stop spinning, which would slow whatever comes after them.
+    With `lead_in`, each timed call follows an untimed one of its own, as a step does in training. The first call
+    after another library's pays for that one's spinning threads and for memory that the system has taken back.
     """
     seconds: dict[str, list[float]] = {name: [] for name in tasks}
     for _ in range(warmup + repeats):
         for name, task in tasks.items():
-            if pause:
-                time.sleep(pause)
+            if lead_in:
+                jax.block_until_ready(task())
             start = time.perf_counter()
             jax.block_until_ready(task())
             seconds[name].append(time.perf_counter() - start)
