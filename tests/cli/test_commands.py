@@ -11,10 +11,9 @@ import pytest
 import dlmjax
 from dlmjax.bench import sample as bench_sample
 from dlmjax.bench import train as bench_train
-from dlmjax.bench.sizes import ACCELERATOR, STANDARD
+from dlmjax.bench.sizes import ACCELERATOR
 from dlmjax.cli.main import main
 from dlmjax.display.console import Terminal
-from dlmjax.models.flops import training_flops
 from tests.helpers import COMMAND, ONE_DEVICE, read_metrics, stories, tiny_flags, write_jsonl
 
 
@@ -154,10 +153,6 @@ def test_bench_reports_its_figures(workload):
     figures = json.loads(subprocess.check_output(command, env=ONE_DEVICE | {"XLA_FLAGS": ""}))
     assert figures["tokens_per_second"] > 0
     assert ("fraction_of_peak" in figures) == (workload != "data")
-
-
-def test_the_standard_workload_counts_61_megaflops_a_token():
-    assert round(training_flops(STANDARD.model_config(), 1, 0.5, 256) / 1e6) == 61
 
 
 @pytest.mark.slow

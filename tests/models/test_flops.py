@@ -2,7 +2,7 @@ import dataclasses
 
 import pytest
 
-from dlmjax.bench.workload import standard_model
+from dlmjax.bench.sizes import STANDARD
 from dlmjax.models.config import ExpertConfig, LoraConfig
 from dlmjax.models.flops import training_flops
 from dlmjax.models.params import param_shapes
@@ -10,7 +10,7 @@ from tests.helpers import model_config
 
 
 def test_the_standard_workload_takes_61_million_a_token():
-    assert training_flops(standard_model(), 2048, 1024, 256) / 2048 == pytest.approx(61e6, rel=1e-3)
+    assert training_flops(STANDARD.model_config(), 2048, 1024, 256) / 2048 == pytest.approx(61e6, rel=1e-3)
 
 
 def test_idle_experts_cost_only_their_columns_of_the_router():

@@ -241,7 +241,7 @@ def test_a_steps_validation_is_on_the_disk_before_its_save_begins(monkeypatch, c
 
     def validate(state, step, writer):
         writer.write(step, {"valid/nelbo": 1.0})
-        return types.SimpleNamespace(summary="")
+        return types.SimpleNamespace(summary="", metrics={})
 
     train(corpus, workdir, {"train.steps": 7, "eval.every": 7})
     assert found == [{"step": 7, "valid/nelbo": 1.0}]
