@@ -11,7 +11,7 @@ test: $(VENV)/.test
 	$(BIN)/pytest -q -n auto --maxprocesses 8 -m "not slow and not heavy and not tpu"
 
 test-slow: $(VENV)/.test $(VENV)/.baselines $(VENV)/.eval $(VENV)/.notebooks
-	$(BIN)/pytest -q -n auto --maxprocesses 8 -m "slow or heavy"
+	$(BIN)/pytest -q -n auto --maxprocesses 8 --maxschedchunk 1 -m "slow or heavy"
 
 # libtpu looks for a TPU whenever JAX starts, so it gets an environment of its own.
 test-tpu:
