@@ -3,16 +3,16 @@
 import gzip
 import re
 import shlex
-import shutil
 from pathlib import Path
 
 import pytest
 
+import dlmjax
 from dlmjax.cli.main import main, parse
 from dlmjax.config.files import load_config
 from dlmjax.config.parsing import override, parse_settings
 from dlmjax.data.files import zstd
-from tests.helpers import stories, write_jsonl
+from tests.helpers import stories, tiny_config, write_jsonl
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -51,9 +51,10 @@ def test_every_command_has_real_flags_presets_and_keys(page):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("page", list(filter(runnable, PAGES)), ids=lambda page: page.stem)
-def test_the_commands_run_in_order_on_a_small_model(page, trained, tmp_path, monkeypatch):
+def test_the_commands_run_in_order_on_a_small_model(page, corpus, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    shutil.copytree(trained, "MODEL")
+    if any("MODEL" in words for words in runnable(page)):
+        dlmjax.train(tiny_config(corpus, {"train.steps": 1, "model.context_length": 256}), "MODEL", quiet=True)
     texts = [{"text": text} for text in stories(300)]
     Path("corpus").mkdir()
     plain = write_jsonl(tmp_path / "plain.jsonl", texts).read_bytes()
