@@ -6,6 +6,7 @@ and nothing is kept or recomputed for a backward pass.
 """
 
 import functools
+from collections.abc import Callable
 from typing import NamedTuple
 
 import chex
@@ -25,6 +26,23 @@ ACCELERATOR_CHUNK = 2048
 class _Settings(NamedTuple):
     mask_id: int | None
     chunk: int | None
+
+
+class _Split(NamedTuple):
+    """The mesh axes that split the rows, the vocabulary and the head's width."""
+
+    rows: tuple[str, ...]
+    vocab: tuple[str, ...]
+    width: tuple[str, ...]
+
+
+class _Words(NamedTuple):
+    """A device's slice of the vocabulary. `banned` counts from its first id, and `axes` lead to the other slices."""
+
+    head: Float[Array, "v D"]
+    first_id: Int[Array, ""] | int
+    banned: Int[Array, " n"]
+    axes: tuple[str, ...]
 
 
 class _Sweep(NamedTuple):
@@ -127,11 +145,14 @@ def _sweep(
     chex.assert_shape(head, (None, hidden.shape[2]))
     vocab_size = head.shape[0]
     rows = partition(targets.shape, ["rows"])
-    row_axes, vocab_axes = mesh_axes("rows") if rows[0] else (), mesh_axes("vocab")
-    width_axes = mesh_axes("width") if rows[0] and partition(head.shape[1:], ["width"])[0] else ()
-    on_device = functools.partial(_sweep_shard, settings, with_grads, vocab_size, row_axes, vocab_axes, width_axes)
+    split = _Split(
+        rows=mesh_axes("rows") if rows[0] else (),
+        vocab=mesh_axes("vocab"),
+        width=mesh_axes("width") if rows[0] and partition(head.shape[1:], ["width"])[0] else (),
+    )
+    on_device = functools.partial(_sweep_shard, settings, with_grads, vocab_size, split)
     if jax.sharding.get_abstract_mesh().size > 1:
-        words = PartitionSpec(vocab_axes or None, width_axes or None)
+        words = PartitionSpec(split.vocab or None, split.width or None)
         on_device = jax.shard_map(
             on_device,
             in_specs=(rows, words, rows, rows),
@@ -147,33 +168,23 @@ def _sweep_shard(
     settings: _Settings,
     with_grads: bool,
     vocab_size: int,
-    row_axes: tuple[str, ...],
-    vocab_axes: tuple[str, ...],
-    width_axes: tuple[str, ...],
+    split: _Split,
     hidden: Float[Array, "b L D"],
     head: Float[Array, "v d"],
     targets: Int[Array, "b L"],
     weights: Float[Array, "b L"],
 ) -> _Sweep:
     size, width = targets.size, hidden.shape[-1]
-    if width_axes:
-        head = jax.lax.all_gather(head, width_axes, axis=1, tiled=True)
-    # A CPU changes a few logits in place. An accelerator would copy them all for that, but fuses a choice for free.
-    in_place = target_platform() == "cpu"
-    chunk = min(size, settings.chunk or (_CPU_CHUNK if in_place else ACCELERATOR_CHUNK))
-
-    own_words = head.shape[0]
-    first_id = jax.lax.axis_index(vocab_axes) * own_words if vocab_axes else 0
-    padding = range(vocab_size, own_words * jax.lax.axis_size(vocab_axes))
-    banned = jnp.array([*padding, *([] if settings.mask_id is None else [settings.mask_id])], int) - first_id
+    words = _own_words(head, vocab_size, settings.mask_id, split)
+    chunk = min(size, settings.chunk or (_CPU_CHUNK if target_platform() == "cpu" else ACCELERATOR_CHUNK))
 
     scored = weights.ravel() != 0
     # Slots past the scored positions point outside the arrays: they read zeros and write nothing.
     (order,) = jnp.nonzero(scored, size=size + chunk, fill_value=size)
     count = scored.sum()
-    if vocab_axes and row_axes:
+    if split.vocab and split.rows:
         # The loop holds collectives, so every device must go round it equally often.
-        count = jax.lax.pmax(count, row_axes)
+        count = jax.lax.pmax(count, split.rows)
 
     def visit(start: Array, length: int, sweep: _Sweep) -> _Sweep:
         slots = jax.lax.dynamic_slice_in_dim(order, start, length)
@@ -181,54 +192,86 @@ def _sweep_shard(
             jnp.asarray(array).at[slots].get(mode="fill", fill_value=0)
             for array in (hidden.reshape(size, width), targets.ravel(), weights.ravel())
         )
-        logits = jnp.einsum("cd,vd->cv", states, head, preferred_element_type=jnp.float32)
-        if in_place:
-            logits = logits.at[:, banned].set(-jnp.inf, mode="drop", wrap_negative_indices=False)
-        else:
-            logits = jnp.where(jnp.isin(jnp.arange(own_words), banned), -jnp.inf, logits)
-        peak = jax.lax.pmax(logits.max(axis=1), vocab_axes)
-        odds = jnp.exp(logits - peak[:, None])
-        total = jax.lax.psum(odds.sum(axis=1), vocab_axes)
-
-        local = labels - first_id
-        held = (local >= 0) & (local < own_words)
-        label_logit = jnp.take_along_axis(logits, local[:, None], axis=1, mode="clip")[:, 0]
-        label_logit = jax.lax.psum(jnp.where(held, label_logit, 0.0), vocab_axes)
-        nll = sweep.nll.at[slots].set(jnp.log(total) + peak - label_logit, mode="drop")
+        part = _score_chunk(words, states, labels, scales if with_grads else None)
+        nll = sweep.nll.at[slots].set(part.nll, mode="drop")
         if sweep.hidden_grad is None or sweep.head_grad is None:
             return _Sweep(nll, None, None)
-
-        # d(nll)/d(logits) is (odds - total · onehot) / total. Scaling the [C, D] side spares a pass.
-        if in_place:
-            error = odds.at[jnp.arange(length), jnp.where(held, local, 0)].add(jnp.where(held, -total, 0.0))
-        else:
-            error = odds - jnp.where(jnp.arange(own_words) == local[:, None], total[:, None], 0.0)
-        error, scales = error.astype(head.dtype), (scales / total)[:, None]
-        state_grad = scales * jnp.einsum("cv,vd->cd", error, head, preferred_element_type=jnp.float32)
-        head_grad = jnp.einsum(
-            "cv,cd->vd", error, (scales * states).astype(head.dtype), preferred_element_type=jnp.float32
+        return _Sweep(
+            nll, sweep.hidden_grad.at[slots].set(part.hidden_grad, mode="drop"), sweep.head_grad + part.head_grad
         )
-        return _Sweep(nll, sweep.hidden_grad.at[slots].set(state_grad, mode="drop"), sweep.head_grad + head_grad)
 
     sweep = _Sweep(jnp.zeros(size), None, None)
     if with_grads:
-        sweep = _Sweep(sweep.nll, jnp.zeros((size, width)), jnp.zeros(head.shape))
-    # A remainder that fits in half a chunk takes only that. Finer pieces cost more than they save, as each
-    # makes a pass over the head's gradient.
-    half = chunk // 2
-    whole = (count + chunk - half - 1) // chunk
-    sweep = jax.lax.fori_loop(0, whole, lambda index, sweep: visit(index * chunk, chunk, sweep), sweep)
-    if half:
-        halves = (count > whole * chunk).astype(int)
-        sweep = jax.lax.fori_loop(
-            0, halves, lambda index, sweep: visit(whole * chunk + index * half, half, sweep), sweep
-        )
+        sweep = _Sweep(sweep.nll, jnp.zeros((size, width)), jnp.zeros(words.head.shape))
+    sweep = _walk(visit, count, chunk, sweep)
 
     nll = sweep.nll.reshape(targets.shape)
     if sweep.hidden_grad is None or sweep.head_grad is None:
         return _Sweep(nll, None, None)
-    hidden_grad = jax.lax.psum(sweep.hidden_grad, vocab_axes).reshape(hidden.shape).astype(hidden.dtype)
-    head_grad = sweep.head_grad
-    if width_axes:  # Each device gets only the part that it stores, so just that crosses between slices.
-        head_grad = jax.lax.psum_scatter(head_grad, width_axes, scatter_dimension=1, tiled=True)
-    return _Sweep(nll, hidden_grad, jax.lax.psum(head_grad, tuple(axis for axis in row_axes if axis not in width_axes)))
+    hidden_grad = jax.lax.psum(sweep.hidden_grad, split.vocab).reshape(hidden.shape).astype(hidden.dtype)
+    return _Sweep(nll, hidden_grad, _sum_over_rows(sweep.head_grad, split))
+
+
+def _own_words(head: Float[Array, "v d"], vocab_size: int, mask_id: int | None, split: _Split) -> _Words:
+    if split.width:
+        head = jax.lax.all_gather(head, split.width, axis=1, tiled=True)
+    first_id = jax.lax.axis_index(split.vocab) * len(head) if split.vocab else 0
+    padding = range(vocab_size, len(head) * jax.lax.axis_size(split.vocab))
+    banned = jnp.array([*padding, *([] if mask_id is None else [mask_id])], int) - first_id
+    return _Words(head, first_id, banned, split.vocab)
+
+
+def _walk(visit: Callable[[Array, int, _Sweep], _Sweep], count: Array, chunk: int, sweep: _Sweep) -> _Sweep:
+    """Calls `visit(start, length, sweep)` on pieces that cover the first `count` slots.
+
+    A remainder that fits in half a chunk takes only that. Finer pieces cost more than they save, as each makes a
+    pass over the head's gradient.
+    """
+    half = chunk // 2
+    whole = (count + chunk - half - 1) // chunk
+    sweep = jax.lax.fori_loop(0, whole, lambda index, sweep: visit(index * chunk, chunk, sweep), sweep)
+    if not half:
+        return sweep
+    halves = (count > whole * chunk).astype(int)
+    return jax.lax.fori_loop(0, halves, lambda index, sweep: visit(whole * chunk + index * half, half, sweep), sweep)
+
+
+def _score_chunk(
+    words: _Words, states: Float[Array, "C D"], labels: Int[Array, " C"], scales: Float[Array, " C"] | None
+) -> _Sweep:
+    """Returns the chunk's nll and, given `scales`, this slice's part of the gradients of Σ scales · nll."""
+    head = words.head
+    # A CPU changes a few logits in place. An accelerator would copy them all for that, but fuses a choice for free.
+    in_place = target_platform() == "cpu"
+    logits = jnp.einsum("cd,vd->cv", states, head, preferred_element_type=jnp.float32)
+    if in_place:
+        logits = logits.at[:, words.banned].set(-jnp.inf, mode="drop", wrap_negative_indices=False)
+    else:
+        logits = jnp.where(jnp.isin(jnp.arange(len(head)), words.banned), -jnp.inf, logits)
+    peak = jax.lax.pmax(logits.max(axis=1), words.axes)
+    odds = jnp.exp(logits - peak[:, None])
+    total = jax.lax.psum(odds.sum(axis=1), words.axes)
+
+    local = labels - words.first_id
+    held = (local >= 0) & (local < len(head))
+    label_logit = jnp.take_along_axis(logits, local[:, None], axis=1, mode="clip")[:, 0]
+    label_logit = jax.lax.psum(jnp.where(held, label_logit, 0.0), words.axes)
+    nll = jnp.log(total) + peak - label_logit
+    if scales is None:
+        return _Sweep(nll, None, None)
+
+    # d(nll)/d(logits) is (odds - total · onehot) / total. Scaling the [C, D] side spares a pass.
+    if in_place:
+        error = odds.at[jnp.arange(len(labels)), jnp.where(held, local, 0)].add(jnp.where(held, -total, 0.0))
+    else:
+        error = odds - jnp.where(jnp.arange(len(head)) == local[:, None], total[:, None], 0.0)
+    error, scales = error.astype(head.dtype), (scales / total)[:, None]
+    state_grad = scales * jnp.einsum("cv,vd->cd", error, head, preferred_element_type=jnp.float32)
+    head_grad = jnp.einsum("cv,cd->vd", error, (scales * states).astype(head.dtype), preferred_element_type=jnp.float32)
+    return _Sweep(nll, state_grad, head_grad)
+
+
+def _sum_over_rows(head_grad: Float[Array, "v D"], split: _Split) -> Float[Array, "v d"]:
+    if split.width:  # Each device gets only the part that it stores, so just that crosses between slices.
+        head_grad = jax.lax.psum_scatter(head_grad, split.width, scatter_dimension=1, tiled=True)
+    return jax.lax.psum(head_grad, tuple(axis for axis in split.rows if axis not in split.width))
