@@ -6,11 +6,11 @@ from typing import Any
 
 from dlmjax.bench import workload
 from dlmjax.data import python_corpus
+from dlmjax.data.corpus import RawCorpus
 from dlmjax.data.pipeline import batches, row_stream
 from dlmjax.data.prepare import prepare
 from dlmjax.data.rows import RowOptions, make_rows
 from dlmjax.data.selection import hold_out
-from dlmjax.data.sources import RawCorpus
 from dlmjax.data.splits import PrefixSampler
 from dlmjax.data.store import TokenStore
 from dlmjax.data.tokenizer_specs import make_tokenizer

@@ -23,9 +23,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
+    from dlmjax.data.corpus import RawCorpus
     from dlmjax.data.prepare import prepare
     from dlmjax.data.readers import ReadOptions
-    from dlmjax.data.sources import RawCorpus
     from dlmjax.data.tokenizer_specs import make_tokenizer
     from dlmjax.display.console import Terminal
     from dlmjax.paths import as_path

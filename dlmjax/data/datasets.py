@@ -4,9 +4,9 @@ from collections.abc import Callable, Sequence
 
 from upath import UPath
 
+from dlmjax.data.corpus import RawCorpus
 from dlmjax.data.prepare import prepare, stamp_of
 from dlmjax.data.readers import ReadOptions
-from dlmjax.data.sources import RawCorpus
 from dlmjax.data.store import TokenStore, is_store
 from dlmjax.data.tokenizer import Tokenizer
 from dlmjax.errors import UsageError

@@ -7,10 +7,10 @@ from typing import NamedTuple
 import numpy as np
 import pydantic
 
+from dlmjax.data.corpus import RawCorpus
 from dlmjax.data.datasets import Source
 from dlmjax.data.readers import Piece
 from dlmjax.data.rows import DocumentRows, Row
-from dlmjax.data.sources import RawCorpus
 from dlmjax.data.tokenizer import Tokenizer
 from dlmjax.errors import UsageError
 from dlmjax.types import Labels

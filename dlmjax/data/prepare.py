@@ -13,8 +13,8 @@ import numpy as np
 from upath import UPath
 
 from dlmjax.data.chat import ChatFormat
+from dlmjax.data.corpus import OnSkip, RawCorpus
 from dlmjax.data.readers import Piece
-from dlmjax.data.sources import OnSkip, RawCorpus
 from dlmjax.data.store import FORMAT_VERSION, INDEX_DTYPE, Manifest, digest, read_manifests, shard_file
 from dlmjax.data.text import BadRecord
 from dlmjax.data.tokenizer import Tokenizer

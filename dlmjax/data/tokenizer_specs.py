@@ -8,7 +8,7 @@ from typing import Any
 import tokenizers
 from upath import UPath
 
-from dlmjax.data.sources import RawCorpus
+from dlmjax.data.corpus import RawCorpus
 from dlmjax.data.tokenizer import EOS, MASK, RESIDUES, Tokenizer
 from dlmjax.errors import UsageError
 from dlmjax.paths import as_path, download, read_json_object

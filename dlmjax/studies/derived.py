@@ -6,7 +6,7 @@ import re
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
-from dlmjax.data.sources import RawCorpus
+from dlmjax.data.corpus import RawCorpus
 
 Pairs = Iterator[tuple[str, str]]
 

@@ -10,9 +10,9 @@ import numpy as np
 from upath import UPath
 
 from dlmjax.config.parsing import parse_settings
+from dlmjax.data.corpus import RawCorpus
 from dlmjax.data.readers import ReadOptions
 from dlmjax.data.rows import JoinedRows, Rows
-from dlmjax.data.sources import RawCorpus
 from dlmjax.errors import UsageError
 from dlmjax.language_model import LanguageModel
 from dlmjax.loading import load

@@ -5,11 +5,11 @@ import tokenizers
 
 from dlmjax import UsageError
 from dlmjax.data.chat import ChatFormat
+from dlmjax.data.corpus import RawCorpus
 from dlmjax.data.prepare import prepare
 from dlmjax.data.readers import ReadOptions
 from dlmjax.data.rows import RowOptions, make_rows
 from dlmjax.data.selection import Selection
-from dlmjax.data.sources import RawCorpus
 from dlmjax.data.store import TokenStore
 from dlmjax.data.tokenizer import Tokenizer
 from dlmjax.data.tokenizer_specs import byte_tokenizer

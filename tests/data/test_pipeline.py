@@ -7,11 +7,11 @@ import pytest
 import tokenizers
 
 from dlmjax import UsageError
+from dlmjax.data.corpus import RawCorpus
 from dlmjax.data.pipeline import batches, row_stream
 from dlmjax.data.prepare import prepare
 from dlmjax.data.rows import RowOptions, make_rows
 from dlmjax.data.selection import Selection, hold_out
-from dlmjax.data.sources import RawCorpus
 from dlmjax.data.splits import PrefixSampler
 from dlmjax.data.store import TokenStore
 from dlmjax.data.tokenizer import Tokenizer

@@ -4,8 +4,8 @@ import pytest
 import tokenizers
 
 from dlmjax import UsageError
+from dlmjax.data.corpus import RawCorpus
 from dlmjax.data.prepare import prepare
-from dlmjax.data.sources import RawCorpus
 from dlmjax.data.store import TokenStore
 from dlmjax.data.tokenizer_specs import make_tokenizer, read_tokenizer
 from dlmjax.paths import as_path

@@ -10,9 +10,9 @@ import pytest
 
 from dlmjax import UsageError
 from dlmjax.data import readers
+from dlmjax.data.corpus import RawCorpus
 from dlmjax.data.files import find_files, zstd
 from dlmjax.data.readers import ReadOptions
-from dlmjax.data.sources import RawCorpus
 
 TEXTS = ["First café.\nSecond line.", "A \u2028 separator, and 中文.", "Last."]
 LINES = "".join(json.dumps({"id": 1, "text": text}, ensure_ascii=False) + "\n" for text in TEXTS)

@@ -7,8 +7,8 @@ import pytest
 from dlmjax import UsageError
 from dlmjax.data import prepare as preparing
 from dlmjax.data import readers
+from dlmjax.data.corpus import RawCorpus
 from dlmjax.data.prepare import prepare
-from dlmjax.data.sources import RawCorpus
 from dlmjax.data.store import TokenStore
 from dlmjax.data.tokenizer_specs import byte_tokenizer, train_bpe
 from dlmjax.paths import as_path

@@ -15,11 +15,11 @@ import tokenizers
 from dlmjax import UsageError
 from dlmjax.cli.main import main
 from dlmjax.data import json_records, readers, text
+from dlmjax.data.corpus import RawCorpus
 from dlmjax.data.datasets import open_store
 from dlmjax.data.prepare import prepare
 from dlmjax.data.prompts import read_prompts
 from dlmjax.data.readers import ReadOptions
-from dlmjax.data.sources import RawCorpus
 from dlmjax.data.store import TokenStore
 from dlmjax.data.tokenizer import Tokenizer
 from dlmjax.data.tokenizer_specs import byte_tokenizer, read_tokenizer, train_bpe

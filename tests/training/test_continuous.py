@@ -9,11 +9,11 @@ import dlmjax
 from dlmjax import UsageError
 from dlmjax.cli.main import main
 from dlmjax.data import grammar
+from dlmjax.data.corpus import RawCorpus
 from dlmjax.data.labels import LabelledRows, read_labels
 from dlmjax.data.prepare import prepare
 from dlmjax.data.rows import DocumentRows, RowOptions
 from dlmjax.data.selection import hold_out
-from dlmjax.data.sources import RawCorpus
 from dlmjax.data.store import TokenStore
 from dlmjax.data.tokenizer_specs import byte_tokenizer, train_bpe
 from dlmjax.paths import as_path
