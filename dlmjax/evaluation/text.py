@@ -49,7 +49,7 @@ def distinct(outputs: Sequence[str], n: int = 2) -> float:
     return len(set(grams)) / max(len(grams), 1)
 
 
-def lexical_repetition(outputs: Sequence[str], k: int = 2, n: int = 4) -> float:
+def lexical_repetition(outputs: Sequence[str], k: int = 1, n: int = 4) -> float:
     """The share of outputs in which some n-gram occurs more than k times.
 
     >>> lexical_repetition(["a b a b a b", "a b a b", ""], k=2, n=2)

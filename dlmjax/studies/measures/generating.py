@@ -134,7 +134,7 @@ def plain_figures(drawn: Sequence[Sample]) -> dict[str, float]:
     tokens, slack = sum(len(sample.tokens) for sample in drawn), sum(sample.slack or 0 for sample in drawn)
     return {
         "distinct2": text.distinct(outputs),
-        "repetition": text.lexical_repetition(outputs, k=1, n=4),
+        "repetition": text.lexical_repetition(outputs),
         "length": tokens / len(drawn),
         "eos_rate": text.mean(sample.finish_reason == "eos" for sample in drawn),
         "slack_share": slack / max(tokens + slack, 1),
