@@ -194,7 +194,7 @@ def _sweep_shard(
         )
         part = _score_chunk(words, states, labels, scales if with_grads else None)
         nll = sweep.nll.at[slots].set(part.nll, mode="drop")
-        if sweep.hidden_grad is None or sweep.head_grad is None:
+        if sweep.hidden_grad is None or sweep.head_grad is None or part.head_grad is None:
             return _Sweep(nll, None, None)
         return _Sweep(
             nll, sweep.hidden_grad.at[slots].set(part.hidden_grad, mode="drop"), sweep.head_grad + part.head_grad
