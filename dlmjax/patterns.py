@@ -25,6 +25,7 @@ class Pattern:
     """
 
     attention: Attention = "bidirectional"
+    _: dataclasses.KW_ONLY
     shift: bool = False
     block_size: int | None = None
 

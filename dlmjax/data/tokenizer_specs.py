@@ -160,3 +160,14 @@ def _byte_level(model: tokenizers.models.Model) -> tokenizers.Tokenizer:
     backend.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
     backend.decoder = tokenizers.decoders.ByteLevel()
     return backend
+
+
+def given_tokenizer(tokenizer: Tokenizer | str) -> Tokenizer:
+    """Takes an argument of a function that has no corpus to train one on."""
+    if isinstance(tokenizer, Tokenizer):
+        return tokenizer
+    if not isinstance(tokenizer, str):
+        raise UsageError(f"Give a model's tokenizer, as lm.tokenizer, or a name; got a {type(tokenizer).__name__}.")
+    if is_trained(tokenizer):
+        raise UsageError(f"{tokenizer} is trained on a corpus. Give the tokenizer of a model, as lm.tokenizer.")
+    return make_tokenizer(tokenizer)

@@ -7,7 +7,7 @@ from typing import Any
 import jax
 
 from dlmjax.data.tokenizer import Tokenizer
-from dlmjax.data.tokenizer_specs import make_tokenizer
+from dlmjax.data.tokenizer_specs import given_tokenizer
 from dlmjax.display.traces import render_traces
 from dlmjax.display.views import render_view
 from dlmjax.errors import UsageError
@@ -40,8 +40,7 @@ def show(
       rows: of a view, how many to draw or which. By default the first four.
     """
     if isinstance(thing, View):
-        tokenizer = make_tokenizer(tokenizer) if isinstance(tokenizer, str) else tokenizer
-        return Picture(render_view(thing, tokenizer, rows))
+        return Picture(render_view(thing, None if tokenizer is None else given_tokenizer(tokenizer), rows))
     given: Any = thing.values() if isinstance(thing, Mapping) else thing if isinstance(thing, Sequence) else [thing]
     samples = list(given)
     if not samples or not all(isinstance(sample, Sample) for sample in samples):

@@ -40,7 +40,7 @@ class _Column(NamedTuple):
 def render_view(view: View, tokenizer: Tokenizer | None, rows: int | Sequence[int] | None) -> str:
     total = len(view.inputs)
     rows = _DEFAULT_ROWS if rows is None else rows
-    chosen = list(range(min(rows, total)) if isinstance(rows, int) else rows)
+    chosen = list(range(min(rows, total)) if isinstance(rows, int | np.integer) else rows)
     if not chosen or not all(0 <= row < total for row in chosen):
         raise UsageError(f"rows must be a count of at least 1, or a list of rows from 0 to {total - 1}; got {rows}.")
     view = jax.tree.map(np.asarray, view._replace(extras=None))

@@ -37,7 +37,8 @@ def as_decoded(model: LanguageModel, decoding: Mapping[str, Any]) -> LanguageMod
         return model
     program = _program(model, decoding)
     block_size = None if program.sees_later_blocks or program.attention == "causal" else program.block_size
-    return dataclasses.replace(model, pattern=Pattern(program.attention, model.pattern.shift, block_size))
+    pattern = Pattern(program.attention, shift=model.pattern.shift, block_size=block_size)
+    return dataclasses.replace(model, pattern=pattern)
 
 
 def complete(

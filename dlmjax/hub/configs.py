@@ -86,7 +86,7 @@ def read_pattern(config: Mapping[str, Any], file: str) -> Pattern:
         raise UsageError(
             f"{file} has dlmjax format version {version}, and this reads {FORMAT_VERSION}. Upgrade dlmjax."
         )
-    return Pattern(recorded.get("attention"), recorded.get("shift", False), recorded.get("block_size"))
+    return Pattern(recorded.get("attention"), shift=recorded.get("shift", False), block_size=recorded.get("block_size"))
 
 
 def write_config(

@@ -73,7 +73,7 @@ def make_program(model: ModelTraits, options: Decoding) -> Program:
         raise UsageError(f"This model is autoregressive and cannot denoise. Leave attention={attention} out.")
     elif join_blocks or attention in ("block_causal", "pcd_blocks"):
         block_size = block_size or trained.block_size or _DEFAULT_BLOCK_SIZE
-    pattern = Pattern(attention, trained.shift, block_size)
+    pattern = Pattern(attention, shift=trained.shift, block_size=block_size)
     if join_blocks and block_size and block_size >= model.context_length:
         raise UsageError(f"join_blocks needs a block_size below the context of {model.context_length} tokens.")
 

@@ -12,6 +12,7 @@ from dlmjax.testing.examples import require_objective
 from dlmjax.testing.gradients import check_gradients
 from dlmjax.testing.leaks import check_leaks
 from dlmjax.testing.padding import check_padding
+from dlmjax.testing.pattern import check_pattern
 from dlmjax.testing.report import Finding, Report
 from dlmjax.testing.rig import SPECIAL_TOKENS, Rig
 from dlmjax.testing.splitting import check_microbatches, check_sharding
@@ -21,6 +22,7 @@ CHECKS = {
     "gradients": check_gradients,
     "padding": check_padding,
     "leaks": check_leaks,
+    "pattern": check_pattern,
     "microbatches": check_microbatches,
     "sharding": check_sharding,
     "bound": check_bound,
@@ -34,8 +36,8 @@ def check_objective(
     """Looks for the faults that would otherwise show only as a poor run, on a tiny random model.
 
     After `protocol`, which is what training itself would refuse, the checks are `gradients`, `padding`, `leaks`,
-    `microbatches`, `sharding` and, if the objective `is_bound`, `bound`. docs/objectives.md says what each does.
-    In a test, write `check_objective(objective).assert_ok()`.
+    `pattern`, `microbatches`, `sharding` and, if the objective `is_bound`, `bound`. docs/objectives.md says what
+    each does. In a test, write `check_objective(objective).assert_ok()`.
 
     Args:
       objective: yours, or a built-in one.
@@ -49,7 +51,7 @@ def check_objective(
         if name not in CHECKS:
             raise UsageError(f"There is no check {name!r} to skip. {suggestion(name, CHECKS)}")
     if seq_len is None:
-        block_size = (objective.pattern and objective.pattern.block_size) or 0
+        block_size = getattr(objective.pattern, "block_size", None) or 0
         seq_len = min(max(_SHORTEST_ROW, 3 * block_size // 2), _LONGEST_DEFAULT_ROW)
     if seq_len < _SHORTEST_ROW or vocab_size < SPECIAL_TOKENS + 2:
         raise UsageError(f"seq_len must be at least {_SHORTEST_ROW}, and vocab_size at least {SPECIAL_TOKENS + 2}.")
@@ -68,16 +70,9 @@ def check_objective(
 
 
 def _check_protocol(rig: Rig) -> Finding:
-    objective = rig.objective
     check_protocol(rig.trainer, rig.batch)
-    if objective.pattern is None:
+    if rig.objective.pattern is None:
         infer_pattern(rig.trainer, rig.batch)
-    state = rig.trainer.abstract_state.objective
-    if jax.tree.leaves(state):
-        view = jax.eval_shape(rig.trainer.corrupt, rig.batch, 0, state)
-        after = jax.eval_shape(objective.update, state, jax.eval_shape(rig.trace_evaluate, rig.params, view).terms)
-        if jax.tree.map(lambda leaf: leaf.shape, after) != jax.tree.map(lambda leaf: leaf.shape, state):
-            return Finding("failed", "update must return a state with the structure and shapes of init's.")
     return Finding("passed", "corrupt gives a View that can be cut into rows, and loss gives a scalar loss.")
 
 

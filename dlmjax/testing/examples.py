@@ -1,6 +1,6 @@
 """Batches and views from a few strings, to look at."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -9,7 +9,7 @@ import numpy as np
 from dlmjax.data.rows import Row
 from dlmjax.data.splits import PrefixSampler
 from dlmjax.data.tokenizer import Tokenizer
-from dlmjax.data.tokenizer_specs import is_trained, make_tokenizer
+from dlmjax.data.tokenizer_specs import given_tokenizer
 from dlmjax.errors import UsageError
 from dlmjax.objectives import Objective
 from dlmjax.types import Batch, Context, View
@@ -40,7 +40,9 @@ def make_batch(
     >>> batch.segments.tolist(), batch.is_prefix.sum(axis=1).tolist(), batch.is_prompt.sum(axis=1).tolist()
     ([[1, 1, 1, 1], [1, 1, 1, 0]], [2, 1], [0, 1])
     """
-    tokenizer = _resolve(tokenizer)
+    tokenizer = given_tokenizer(tokenizer)
+    if isinstance(texts, Mapping) or (isinstance(texts, tuple) and len(texts) == 2 and isinstance(texts[0], str)):
+        raise UsageError(f'Give texts as a list, such as ["text", ("prompt", "response")]; got {texts!r:.60}.')
     pairs = [_as_pair(text, number) for number, text in enumerate([texts] if isinstance(texts, str) else texts, 1)]
     if not pairs or (seq_len is not None and seq_len < 1):
         raise UsageError("A batch needs at least one text, and a seq_len of at least 1.")
@@ -86,9 +88,12 @@ def make_view(
     [[0.25, 0.25, 0.25, 0.0]]
     """
     require_objective(objective)
-    tokenizer = _resolve(tokenizer)
+    tokenizer = given_tokenizer(tokenizer)
     batch = texts if isinstance(texts, Batch) else make_batch(texts, tokenizer)
-    tokenizer = tokenizer.with_slack() if objective.uses_slack else tokenizer
+    if objective.uses_slack:
+        if not isinstance(texts, Batch):  # Slack needs room after the longest text too.
+            batch = make_batch(texts, tokenizer, seq_len=2 * batch.tokens.shape[1])
+        tokenizer = tokenizer.with_slack()
 
     def corrupt(key: jax.Array, batch: Batch, step: jax.Array) -> View:
         ids = tokenizer.mask_id, tokenizer.eos_id, tokenizer.vocab_size
@@ -101,12 +106,6 @@ def require_objective(objective: object) -> None:
     if not isinstance(objective, Objective):
         mend = "Call it, or wrap it as dlmjax.Objective(corrupt)." if callable(objective) else ""
         raise UsageError(f"Give a dlmjax.Objective, such as dlmjax.objectives.pcd(); got {objective!r:.60}. {mend}")
-
-
-def _resolve(tokenizer: Tokenizer | str) -> Tokenizer:
-    if isinstance(tokenizer, str) and is_trained(tokenizer):
-        raise UsageError(f"{tokenizer} is trained on a corpus. Give the tokenizer of a model, as lm.tokenizer.")
-    return make_tokenizer(tokenizer) if isinstance(tokenizer, str) else tokenizer
 
 
 def _as_pair(text: Text, number: int) -> tuple[str, str]:

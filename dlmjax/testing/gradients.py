@@ -10,8 +10,8 @@ from dlmjax.testing.rig import ROWS, Document, Rig, draws
 
 _DRAWS = 16
 _CAUSES = {
-    "loss": "Likely cause: a division by a count or a rate that can be 0, or the log of 0. "
-    "Use jnp.maximum(count, 1), and keep t above 0.",
+    "loss": "Likely cause: a division by a count or a rate that can be 0, the log of 0, or the mask token as a "
+    "scored target. Use jnp.maximum(count, 1), keep t above 0, and take the targets from batch.tokens.",
     "gradient": "Likely cause: a sqrt, log, norm or division at 0. jnp.where hides a NaN from the loss but not from "
     "its gradient, so make the argument safe as well.",
     "next state": "Likely cause: update divides by a term that can be 0.",

@@ -4,15 +4,14 @@ Each token of the batch is changed in turn, under the same noise. Where that cha
 hidden state that reaches the head there must stay as it was.
 """
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import numpy as np
-from jaxtyping import Array, Bool, Float, Int
 
 from dlmjax.kernels.attention import visibility
 from dlmjax.models.params import Params, bind
-from dlmjax.models.transformer import Transformer
+from dlmjax.testing.predictions import Prediction, scored_predictions
 from dlmjax.testing.report import Finding
 from dlmjax.testing.rig import Rig, compiled, draws
 from dlmjax.types import View
@@ -21,54 +20,21 @@ _DRAWS = 4
 _TOLERANCE = 1e-4
 
 
-class _Prediction(NamedTuple):
-    hidden: Float[Array, "B L D"]
-    labels: Int[Array, "B L"]
-    scored: Bool[Array, "B L"]
-
-
-class _Spy:
-    """Stands in for the model, and notes what the loss asks of its head."""
-
-    def __init__(self, model: Transformer, view: View, trusts_view: bool) -> None:
-        self._model, self._view, self._trusts_view = model, view, trusts_view
-        self.predictions: list[_Prediction] = []
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._model, name)
-
-    def __call__(self, *arguments: Any, **keywords: Any) -> Array:
-        return self._model(*arguments, **keywords)
-
-    def cross_entropy(self, hidden: Array, targets: Array, weights: Array) -> tuple[Array, Array]:
-        scored = (self._view.weights if self._trusts_view else weights) != 0
-        self.predictions.append(_Prediction(hidden, targets, scored))
-        return self._model.cross_entropy(hidden, targets, weights)
-
-    def log_probs(self, hidden: Array, targets: Array, where: Array) -> Array:
-        # A loss may ask for more than it goes on to weigh.
-        scored = where & (self._view.weights != 0) if targets is self._view.targets else where
-        self.predictions.append(_Prediction(hidden, targets, scored))
-        return self._model.log_probs(hidden, targets, where)
-
-    def logits(self, hidden: Array) -> Array:
-        targets, weights = self._view.targets, self._view.weights
-        if hidden.shape[:-1] in (targets.shape, self._view.inputs.shape):
-            self.predictions.append(_Prediction(hidden[:, : targets.shape[1]], targets, weights != 0))
-        return self._model.logits(hidden)
-
-
 def check_leaks(rig: Rig) -> Finding:
     objective, batch = rig.objective, rig.batch
     if objective.latent:
         return Finding("does not apply", "A continuous model is meant to see a noisy form of its target.")
 
     @compiled
-    def predict(params: Params, view: View) -> list[_Prediction]:
+    def predict(params: Params, view: View) -> list[Prediction]:
+        predictions = scored_predictions(lambda model: objective.loss(model, view)["loss"], bind(rig.model, params))
         # CTC-S's alignment term covers revealed tokens too, by design.
-        spy = _Spy(bind(rig.model, params), view, trusts_view=objective.uses_slack)
-        objective.loss(spy, view)
-        return spy.predictions
+        return [
+            own._replace(scored=own.scored & (view.weights != 0))
+            if objective.uses_slack and own.scored.shape == view.weights.shape
+            else own
+            for own in predictions
+        ]
 
     tried, words = 0, rig.context.eos_id
     for draw in draws(_DRAWS):

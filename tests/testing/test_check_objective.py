@@ -74,6 +74,32 @@ def peeks(model, view):
     return {"loss": -jnp.sum(view.weights * jnp.take_along_axis(logits, view.targets[..., None], axis=-1)[..., 0])}
 
 
+def scores_all(model, view):
+    return {"loss": token_losses(model, view).sum()}
+
+
+def from_logits(model, view, hidden, targets, weights):
+    log_probs = jax.nn.log_softmax(model.logits(hidden))
+    return {"loss": -jnp.sum(weights * jnp.take_along_axis(log_probs, targets[..., None], axis=-1)[..., 0])}
+
+
+def scores_all_logits(model, view):
+    hidden = model(view.inputs, view.positions, view.layout)
+    return from_logits(model, view, hidden, view.targets, view.layout.segments > 0)
+
+
+def shifts_logits(model, view):
+    """Next-token prediction as transformers writes it: the view's targets are its inputs."""
+    hidden = model(view.inputs, view.positions, view.layout)
+    return from_logits(model, view, hidden[:, :-1], view.inputs[:, 1:], view.weights[:, :-1])
+
+
+def logs_accuracy(model, view):
+    logits = model.logits(model(view.inputs, view.positions, view.layout))
+    watched = {"right": jnp.sum(logits.argmax(-1) == view.targets), "nll": token_losses(model, view).sum()}
+    return weighted_cross_entropy(model, view) | watched
+
+
 def count_without_psum(free):
     if jax.sharding.get_abstract_mesh().empty:
         return free.sum()
@@ -99,6 +125,14 @@ FAULTS = {
         "other tokens lie under",
     ),
     "padding counted": ("padding", plain(count=jnp.size), "rows of padding are added"),
+    "a row's padding counted": (
+        "padding",
+        plain(count=lambda free: free.any(axis=1).sum() * free.shape[1]),
+        "padded to a greater length",
+    ),
+    "another pattern declared": ("pattern", plain(pattern=dlmjax.Pattern("pcd")), "attends as bidirectional"),
+    "log_probs without the weights": ("leaks", plain(loss=scores_all), "its input is not masked"),
+    "logits without the weights": ("leaks", plain(loss=scores_all_logits), "its input is not masked"),
     "unmasked and scored": ("leaks", plain(weigh=lambda masked, free, t: free), "its input is not masked"),
     "labels with full attention": ("leaks", with_layout(objectives.pcd(), all_in_one_block), "layout lets it see"),
     "a block sees its clean copy": (
@@ -141,7 +175,7 @@ SOUND = [
     pytest.param(objectives.masked(), [], id="masked", marks=slow),
     pytest.param(objectives.masked(shift=True), [], id="shift", marks=slow),
     pytest.param(objectives.pcd(position_bias=2.0, score_prompt=True), [], id="pcd", marks=slow),
-    pytest.param(objectives.block(2, pcd=True), [], id="block", marks=slow),
+    pytest.param(objectives.block(2, pcd=True), ["pattern"], id="block", marks=slow),
     pytest.param(objectives.pcd(papl=Papl()), ["bound"], id="papl", marks=slow),
     pytest.param(objectives.pcd(ctc=Ctc()), ["bound"], id="ctc", marks=slow),
     pytest.param(
@@ -159,6 +193,11 @@ def test_a_sound_objective_passes_whatever_applies(objective, unfitting):
     report.assert_ok()
     others = {name: finding.status for name, finding in report.findings.items() if finding.status != "passed"}
     assert others == dict.fromkeys(unfitting, "does not apply")
+
+
+@pytest.mark.parametrize("objective", [objectives.ar()._replace(loss=shifts_logits), plain(loss=logs_accuracy)])
+def test_only_what_the_loss_scores_can_leak(objective):
+    assert check_only("leaks", objective)["leaks"].status == "passed"
 
 
 def test_only_tight_settings_of_the_built_in_objectives_claim_a_bound():
@@ -208,6 +247,8 @@ def test_an_error_is_reported_as_text_with_its_place():
         (plain(count=lambda free: free.sum() if free.any() else 1), "Use jnp.where"),
         (plain(loss=lambda model, view: view.weights.sum()), "must return a dict"),
         (plain(init=lambda: jnp.zeros(2), update=lambda state, terms: terms["loss"]), "shapes of init's"),
+        (plain(init=lambda: {"mean": 0}, update=lambda state, terms: {"mean": terms["loss"]}), "['mean'] as int32"),
+        (plain(pattern="pcd"), "must be such as dlmjax.Pattern"),
     ],
 )
 def test_a_breach_of_the_protocol_is_named(objective, words):

@@ -19,6 +19,11 @@ def test_a_pair_is_filled_out_and_only_its_response_is_masked():
     assert view.inputs.tolist() == [[97, 98, MASK, MASK, MASK, MASK]]
 
 
+def test_a_view_has_room_for_slack():
+    view = make_view(dlmjax.objectives.masked(t_range=(0.5, 0.5), ctc=dlmjax.objectives.Ctc()), "abcdefgh")
+    assert view.extras["alignment"].response.slack.tolist() == [2]
+
+
 @pytest.mark.parametrize(
     ("texts", "options", "words"),
     [
@@ -27,6 +32,9 @@ def test_a_pair_is_filled_out_and_only_its_response_is_masked():
         ("abc", {"seq_len": 3}, "4 tokens"),
         ([("a", "b")], {"pack": True}, "Only running text"),
         ("a", {"tokenizer": "bpe:300"}, "lm.tokenizer"),
+        ("a", {"tokenizer": 3}, "lm.tokenizer"),
+        (("prompt", "response"), {}, "as a list"),
+        ({"prompt": "a", "response": "b"}, {}, "as a list"),
     ],
 )
 def test_mistakes_are_named(texts, options, words):
