@@ -7,10 +7,11 @@ from typing import TYPE_CHECKING, Any
 __version__ = "0.1.0"
 
 if TYPE_CHECKING:
-    from dlmjax import corruption, objectives, sampling, testing
+    from dlmjax import corruption, objectives, sampling, studies, testing
     from dlmjax.config.files import load_config
     from dlmjax.display.pictures import show
     from dlmjax.errors import TrainingDiverged, UsageError
+    from dlmjax.evaluating import evaluate
     from dlmjax.evaluation.control import control_success
     from dlmjax.evaluation.diagnostics.run import diagnose
     from dlmjax.exporting import export
@@ -37,6 +38,7 @@ __all__ = [
     "corruption",
     "diagnose",
     "document_positions",
+    "evaluate",
     "export",
     "join_hosts",
     "load",
@@ -45,6 +47,7 @@ __all__ = [
     "objectives",
     "sampling",
     "show",
+    "studies",
     "testing",
     "train",
 ]
@@ -63,6 +66,7 @@ _HOMES = {
     "control_success": "evaluation.control",
     "diagnose": "evaluation.diagnostics.run",
     "document_positions": "patterns",
+    "evaluate": "evaluating",
     "export": "exporting",
     "join_hosts": "parallel.hosts",
     "load": "loading",

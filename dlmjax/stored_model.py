@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import os
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -59,6 +60,8 @@ class StoredModel:
 
 
 def find_model(model: PathLike, step: int | None = None, weights: str = "raw") -> StoredModel:
+    if not isinstance(model, str | os.PathLike | UPath):
+        raise UsageError(f"A {type(model).__name__} does not say where a model is stored. {_FORMATS}")
     if weights not in ("raw", "ema"):
         raise UsageError(f"weights must be raw or ema; got {weights!r}.")
     if synthetic.is_synthetic(str(model)):

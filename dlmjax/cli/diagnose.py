@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from dlmjax.cli.common import add_json_argument, add_model_arguments, given, positive, print_json
-from dlmjax.cli.reading import add_reading_arguments, reading_options
+from dlmjax.cli.reading import READ_OPTIONS, add_reading_arguments
 from dlmjax.errors import UsageError
 
 _PROTOCOL = (
@@ -55,7 +55,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from dlmjax.data.readers import ReadOptions
+    from dlmjax.data.readers import ReadOptions, inherited_options
     from dlmjax.display.console import Terminal, printable
     from dlmjax.display.report import headlines, render_report
     from dlmjax.evaluation.diagnostics.protocol import Protocol
@@ -78,7 +78,7 @@ def run(args: argparse.Namespace) -> None:
         min((data["seq_len"] for data in trained), default=DEFAULT_SEQ_LEN),
         *(model.config.context_length for model in stored.values()),
     )
-    reading = ReadOptions(**reading_options(args, trained[0] if trained else {}))
+    reading = ReadOptions(**inherited_options(trained[0] if trained else {}, given(args, READ_OPTIONS)))
     if args.eos_fill is None:
         args.eos_fill = any(data["eos_fill"] and not data["pack"] for data in trained)
     args.seq_len = args.seq_len or seq_len
@@ -90,6 +90,7 @@ def run(args: argparse.Namespace) -> None:
         raise UsageError(f"--out {out} is a file. Give a folder.")
     out.mkdir(parents=True, exist_ok=True)
 
+    terminal.say(f"Up to {protocol.max_rows} rows of {protocol.seq_len} tokens. --max-rows or --measures saves time.")
     use_compile_cache()
     mesh = make_mesh(fsdp=args.fsdp, tensor=args.tensor)
     result = diagnosis.run(

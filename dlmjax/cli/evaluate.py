@@ -56,6 +56,7 @@ def _measure(
 ) -> tuple[dict[str, Any], list[str], dict[str, Any]]:
     """Returns the figures, lines that say them, and the settings behind them."""
     from dlmjax.display.console import Terminal
+    from dlmjax.evaluating import open_rows
 
     results, rows = [], None
     settings = given(args, (*_MODES, *_NEEDS, "draws", "prefix_ratio"))
@@ -69,7 +70,7 @@ def _measure(
             show(done / total, f"{done:,}/{total:,}")
 
         if _has_bound(args) or args.measures:
-            rows, origin = stack.enter_context(eval_data.open_rows(args, stored, model))
+            rows, origin = stack.enter_context(open_rows(stored, args.data, eval_data.changes_of(args), Terminal()))
             settings |= origin
         if args.tasks or args.measures or args.lengths:
             measure = eval_quality.make_measure(args, stored, rows, progress)

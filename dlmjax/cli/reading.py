@@ -1,15 +1,11 @@
 """The flags that say how to read raw files, which `prepare`, `eval` and `diagnose` share."""
 
 import argparse
-from collections.abc import Mapping
-from typing import Any
-
-from dlmjax.cli.common import given
 
 _FIELDS = ("text", "prompt", "context", "response", "messages")
 _FIELD_OPTIONS = tuple(f"{field}_field" for field in _FIELDS)
-_DOCUMENT_OPTIONS = ("split_text", "chat_template")
-READ_OPTIONS = ("format", "encoding", "delimiter", "quoting", "skip_bad_records", *_DOCUMENT_OPTIONS, *_FIELD_OPTIONS)
+_FILE_OPTIONS = ("format", "encoding", "delimiter", "quoting", "skip_bad_records")
+READ_OPTIONS = (*_FILE_OPTIONS, "split_text", "chat_template", *_FIELD_OPTIONS)
 
 
 def add_reading_arguments(parser: argparse.ArgumentParser) -> None:
@@ -35,9 +31,3 @@ def add_reading_arguments(parser: argparse.ArgumentParser) -> None:
         action=argparse.BooleanOptionalAction,
         help="render pairs with the tokenizer's template, if it has one (default: yes)",
     )
-
-
-def reading_options(args: argparse.Namespace, trained: Mapping[str, Any]) -> dict[str, Any]:
-    """New files are made into documents as a run's own were. How those were encoded says nothing about these."""
-    kept = _DOCUMENT_OPTIONS + (() if given(args, _FIELD_OPTIONS) else _FIELD_OPTIONS)
-    return {key: trained[key] for key in kept if key in trained} | given(args, READ_OPTIONS)

@@ -36,10 +36,10 @@ def run(args: argparse.Namespace) -> None:
     program = sys.argv[0] if Path(sys.argv[0]).name == "dlmjax" else "dlmjax"
     prompt = next((sample["prompt"] for sample in samples if sample["prompt"].isprintable()), "Once upon a time")
     flags = ["--candidates=10"] if outcome.model.config.latent else ["--temperature=0.8", "--watch"]
+    commands = [["sample", workdir, f"--prompt={prompt}", *flags], ["eval", workdir]]
+    if str(config.data.train).startswith("builtin:"):
+        other = "runs/mine" if workdir != "runs/mine" else "runs/mine-2"
+        commands.append(["train", "--config", args.config, "--workdir", other, "--config.data.train=YOUR_FILE.jsonl"])
     print("\nNext, try:")
-    for command in (
-        ["sample", workdir, f"--prompt={prompt}", *flags],
-        ["eval", workdir],
-        ["train", "--config", args.config, "--workdir", "runs/mine", "--config.data.train=YOUR_FILE.jsonl"],
-    ):
+    for command in commands:
         print(" ", shlex.join([program, *command]))

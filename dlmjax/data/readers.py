@@ -218,3 +218,10 @@ def _within_limits(turns: list[str], place: str) -> list[str]:
             "Split this one."
         )
     return turns
+
+
+def inherited_options(trained: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
+    """New files are made into documents as a run's own were. How those were encoded says nothing about these."""
+    fields = [key for key in vars(ReadOptions()) if key.endswith("_field")]
+    kept = ["split_text", "chat_template", *([] if given.keys() & fields else fields)]
+    return {key: trained[key] for key in kept if key in trained} | dict(given)

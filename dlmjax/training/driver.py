@@ -65,11 +65,13 @@ def train(
       config: from `dlmjax.load_config`, a nested dict of the keys to change, or a preset's or file's name.
       workdir: where the run is kept.
       objective: your own, in place of the one that the config names.
-      quiet: print and draw nothing.
+      quiet: print and draw nothing. An interrupt is then raised in a notebook too.
     """
     hosts.join_hosts()
     with hosts.together():
-        return run_training(config, workdir, objective, Terminal(quiet), running_kernel() is not None).model
+        # With nothing printed, a model that stopped early would pass for a finished one.
+        returns_if_interrupted = running_kernel() is not None and not quiet
+        return run_training(config, workdir, objective, Terminal(quiet), returns_if_interrupted).model
 
 
 def run_training(

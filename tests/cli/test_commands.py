@@ -42,7 +42,7 @@ def test_train_ends_with_samples_and_commands_that_work(run, tmp_path, monkeypat
     )
     assert "Sample 1" in out
     assert json.loads((tmp_path / "my run; $HOME/config.json").read_text())["seed"] == 3
-    sample, evaluate, _ = (shlex.split(line)[1:] for line in out.partition("Next, try:\n")[2].splitlines())
+    sample, evaluate = (shlex.split(line)[1:] for line in out.partition("Next, try:\n")[2].splitlines())
     assert run(*sample).strip()
     assert "continuation bound" in run(*evaluate)
     run("train", "--config", "my run; $HOME/config.json", "--workdir", "again")
@@ -56,6 +56,18 @@ def test_eval_repeats_the_runs_validation(run, trained, corpus):
     assert whole["tokens"] == sum(len(text.encode()) + 1 for text in stories(200))
     assert 0 < whole["nelbo_stderr"] < 0.1
     assert {"step": 30, "seed": 0, "prefix_ratio": 0, "dlmjax": dlmjax.__version__}.items() < whole["settings"].items()
+    del whole["settings"]
+    assert dlmjax.evaluate(trained, corpus, prefix_ratio=0, step=30) == whole
+
+
+def test_a_loaded_model_and_its_workdir_are_not_taken_for_each_other(trained, corpus, tmp_path):
+    for call, words in [
+        (lambda: dlmjax.export(dlmjax.load(trained), tmp_path / "out"), "Give a workdir"),
+        (lambda: dlmjax.diagnose(trained, corpus), "Give a model from dlmjax.load"),
+        (lambda: dlmjax.evaluate(trained, seqlen=8), "Did you mean seq_len"),
+    ]:
+        with pytest.raises(dlmjax.UsageError, match=words):
+            call()
 
 
 def test_eval_keeps_to_the_runs_split_when_the_corpus_changes(run, tmp_path, monkeypatch, corpus):

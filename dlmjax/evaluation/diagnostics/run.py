@@ -55,6 +55,8 @@ def diagnose(
     Returns what the command writes as JSON; see docs/diagnostics.md.
     """
     named = dict(models) if isinstance(models, Mapping) else {"model": models}
+    if not named or not all(isinstance(model, LanguageModel) for model in named.values()):
+        raise UsageError(f"Give a model from dlmjax.load, or a dict of them by name; got {models!r:.60}.")
     known = [field.name for field in dataclasses.fields(Protocol)]
     if unknown := sorted(protocol.keys() - known):
         raise UsageError(f"Unknown argument {unknown[0]}. {suggestion(unknown[0], known)}")
@@ -136,18 +138,20 @@ class Diagnosis:
             "rows": len(documents.tokens),
             "short_rows": int((documents.canvas < protocol.seq_len).sum()),
         }
+        measures = self._measures_of(model.pattern, model.config)
         with self._terminal.progress() as show:
-            for measure in self._measures_of(model.pattern, model.config):
-                on_pass = _counter(show, f"{name}: {measure.replace('_', ' ')}")
+            for done, measure in enumerate(measures):
+                label = f"{name}: {measure.replace('_', ' ')} ({done + 1} of {len(measures)})"
+                on_pass = _counter(show, done / len(measures), label)
                 result[measure] = _MEASURES[measure](
                     Probe(model, protocol.batch_size, oracle, on_pass), documents, protocol
                 )
         return result
 
 
-def _counter(show: Callable[[float | None, str], None], label: str) -> Callable[[], None]:
+def _counter(show: Callable[[float | None, str], None], share: float, label: str) -> Callable[[], None]:
     passes = itertools.count(1)
-    return lambda: show(None, f"{label}, pass {next(passes):,}")
+    return lambda: show(share, f"{label}, pass {next(passes):,}")
 
 
 def _add_excess(results: Iterable[dict[str, Any]]) -> None:
