@@ -4,6 +4,7 @@ import argparse
 import importlib.util
 import json
 import os
+import re
 
 import jax
 import jax.numpy as jnp
@@ -17,6 +18,7 @@ from dlmjax.planning import topology
 from dlmjax.planning.hlo import Program
 from dlmjax.planning.plan import make_plan, measure
 from dlmjax.planning.proposals import changed
+from dlmjax.planning.rehearsal import rehearse
 from dlmjax.planning.text import describe
 from dlmjax.planning.topology import parse_topology
 from tests.planning.presets import LLADA_PARAMETERS, preset
@@ -41,6 +43,21 @@ def test_the_gpu_preset_lowers_for_cuda_and_its_figures_follow_from_its_shapes(c
     flops = 512 * 4096 * (6 * (LLADA_PARAMETERS - 1.5 * table) + 12 * 32 * 4096 * 4096)
     assert plan["flops_per_step"] == pytest.approx(flops, rel=5e-3)
     assert plan["days"] == pytest.approx(50_000 * flops / (0.5 * 32 * 989.5e12) / 86_400, rel=5e-3)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "chips"), [("qwen3_1p7b_pcd", "v5e-64"), ("llada_8b", "2xv6e-256"), ("llada2_mini_pcd", "v5p-128")]
+)
+def test_a_tpu_preset_lowers_to_mosaic_with_no_length_by_length_array(name, chips):
+    settings = preset(f"pod/{name}", {"data.seq_len": 2560})
+    run = rehearse(settings, topology.abstract_mesh(parse_topology(chips), settings.mesh.model_dump()))
+    text = run.trace().lower(lowering_platforms=("tpu",)).as_text()
+    kernels = set(re.findall(r'kernel_name = "(\w+)"', text))
+    attention = {"attention_forward", "attention_query_gradient", "attention_key_gradients"}
+    assert attention <= kernels
+    assert (kernels != attention) == (name == "llada2_mini_pcd")  # Its experts' grouped matmul.
+    assert "2560x2560" not in text
 
 
 @pytest.mark.slow
