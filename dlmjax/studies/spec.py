@@ -131,8 +131,8 @@ class Table:
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Study:
     title: str
-    claim: str
-    """What the paper finds."""
+    claim: str = ""
+    """What the paper finds, if the study reproduces one."""
     arms: Mapping[str, Arm]
     tables: Mapping[str, Table]
     topology: str | None = None

@@ -65,7 +65,8 @@ def grid(table: Mapping[str, Any]) -> Grid:
 
 def markdown(results: Results, level: int = 1, plots: str = "") -> str:
     """`plots` comes before each plot's file name."""
-    parts = [f"{'#' * level} {_text(results['title'])}", f"**The paper:** {_text(results['claim'])}", _origin(results)]
+    claim = [f"**The paper:** {_text(results['claim'])}"] if results["claim"] else []
+    parts = [f"{'#' * level} {_text(results['title'])}", *claim, _origin(results)]
     for name, table in results["tables"].items():
         parts += [f"{'#' * (level + 1)} {_text(table['title'])}", markdown_grid(grid(table))]
         if any(row["seeds"] for row in table["rows"]):
@@ -126,11 +127,12 @@ def _origin(results: Results) -> str:
     if not results["runs"]:
         return "Nothing has run yet."
     on_cpu = all("CPU" in name for name in cost["hardware"])
-    minutes = f"{cost['cpu_seconds' if on_cpu else 'seconds'] / 60:.0f} minutes{' of CPU time' * on_cpu}"
+    seconds = cost["cpu_seconds" if on_cpu else "seconds"]
+    took = (f"{seconds:.0f} s" if seconds < 120 else f"{seconds / 60:.0f} minutes") + " of CPU time" * on_cpu
     fence = "``" if "`" in results["command"] else "`"
     return (
         f"{'**A trial: these figures mean nothing.** ' * results['trial']}{fence}{results['command']}{fence}: "
-        f"{len(results['runs'])} runs and their scoring took {minutes} on {' and '.join(cost['hardware'])}, with "
+        f"{len(results['runs'])} runs and their scoring took {took} on {' and '.join(cost['hardware'])}, with "
         f"{' and '.join(cost['software'])}."
     )
 

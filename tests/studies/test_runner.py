@@ -127,6 +127,14 @@ def test_only_unfinished_or_changed_work_is_done_again(bench):
     assert len(bench.asked) == 8
 
 
+def test_an_arm_that_is_given_an_objective_of_its_own_is_trained_again_and_recorded_so(bench):
+    bench.run()
+    bench.write('"ar"}', '"ar", "objective.custom": "a stand-in"}')
+    arms = bench.run()["arms"]
+    assert [arm for arm, _, _ in bench.asked] == ["other", "other"]
+    assert arms["other"]["objective.name"] == "custom"
+
+
 def test_jobs_of_one_arm_each_add_up_to_the_study(bench):
     partial = bench.run("--arm", "other")
     assert {arm for arm, _, _ in bench.asked} == {"base", "other"}

@@ -47,6 +47,12 @@ def test_the_interval_is_scipys_paired_one(seeds):
     assert difference(one, one["rows"][1]) == pytest.approx((np.mean(other - baseline), *interval))
 
 
+def test_a_paper_is_cited_only_by_a_study_with_a_claim():
+    found = results(table([1.0], [2.0]))
+    assert "**The paper:** C" in tables.markdown(found)
+    assert "The paper:" not in tables.markdown(found | {"claim": ""})
+
+
 def test_only_seeds_that_both_rows_have_are_paired():
     one = table([1.0, 5.0, None], [None, 4.0, 9.0])
     assert difference(one, one["rows"][1]) == (-1, None, None)
