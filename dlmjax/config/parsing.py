@@ -30,15 +30,22 @@ def default_tree() -> dict[str, Any]:
     return tree
 
 
-def parse_settings(config: ConfigDict | Mapping[str, Any]) -> Settings:
-    """Returns checked settings, with defaults for whatever `config` leaves out."""
+def parse_settings(config: ConfigDict | Mapping[str, Any], objective: Any = None) -> Settings:
+    """Returns checked settings, with defaults for whatever `config` leaves out.
+
+    A user's own objective, given here or as `objective.custom`, replaces the one that `objective.name` names.
+    """
     tree = config.to_dict() if isinstance(config, ConfigDict) else config
     try:
-        return Settings.model_validate(tree)
+        settings = Settings.model_validate(tree)
     except pydantic.ValidationError as error:
         # A union reports once for each of its kinds. The last is the one that lists the names.
         problems = {_key(problem): problem for problem in error.errors()}
         raise UsageError("\n".join(map(_explain, list(problems.values())[:5]))) from None
+    if (custom := settings.objective.custom if objective is None else objective) is None:
+        return settings
+    own = settings.objective.model_copy(update={"name": "custom", "custom": custom})
+    return settings.model_copy(update={"objective": own})
 
 
 def assign(config: ConfigDict, key: str, value: Any) -> None:

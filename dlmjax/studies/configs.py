@@ -43,8 +43,6 @@ class Configs:
                 config.train.steps = TRIAL_STEPS
             for key, text in self.overrides:
                 override(config, key, text)
-            if config.objective.custom is not None:  # As training does, so that the run's name and record show it.
-                config.objective.name = "custom"
             # A later stage with its parent's seed would read the rows that the parent began with.
             config.seed = seed + _SEEDS_BETWEEN_STAGES * self._stage(arm)
             if rate is not None:

@@ -81,10 +81,7 @@ def run_training(
     terminal: Terminal,
     returns_if_interrupted: bool = False,
 ) -> Outcome:
-    settings = parse_settings(config if isinstance(config, ConfigDict | Mapping) else load_config(config))
-    if (custom := settings.objective.custom if objective is None else objective) is not None:
-        own = settings.objective.model_copy(update={"name": "custom", "custom": custom})
-        settings = settings.model_copy(update={"objective": own})
+    settings = parse_settings(config if isinstance(config, ConfigDict | Mapping) else load_config(config), objective)
     use_compile_cache()
     workdir = as_path(workdir)
     with shortages_explained(settings, workdir), sole_trainer(workdir, terminal.say):

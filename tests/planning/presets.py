@@ -2,6 +2,7 @@ from dlmjax.config.files import load_config
 from dlmjax.config.parsing import override, parse_settings
 
 LLADA_PARAMETERS, LLADA2_PARAMETERS, QWEN3_PARAMETERS = 8_015_581_184, 16_255_638_528, 1_720_574_976
+ATTENTION = {"attention_forward", "attention_query_gradient", "attention_key_gradients"}
 
 
 def preset(name, changes=None):

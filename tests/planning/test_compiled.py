@@ -16,11 +16,10 @@ from dlmjax.kernels.attention import attend
 from dlmjax.planning.compiler import compile_for_tpu
 from dlmjax.planning.plan import make_plan, measure
 from dlmjax.planning.topology import parse_topology, tpu_devices
-from tests.planning.presets import LLADA2_PARAMETERS, LLADA_PARAMETERS, QWEN3_PARAMETERS, preset
+from tests.planning.presets import ATTENTION, LLADA2_PARAMETERS, LLADA_PARAMETERS, QWEN3_PARAMETERS, preset
 
 pytestmark = pytest.mark.tpu
 
-ATTENTION = {"attention_forward", "attention_query_gradient", "attention_key_gradients"}
 LLADA2_IN_EXPERTS = 19 * 256 * 3 * 2048 * 512
 
 

@@ -12,8 +12,9 @@ import numpy as np
 import pytest
 from jax.sharding import PartitionSpec
 
-from dlmjax import UsageError, make_mesh
+from dlmjax import UsageError, load_config, make_mesh, objectives
 from dlmjax.cli import plan as command
+from dlmjax.config.parsing import parse_settings
 from dlmjax.planning import topology
 from dlmjax.planning.hlo import Program
 from dlmjax.planning.plan import make_plan, measure
@@ -21,7 +22,7 @@ from dlmjax.planning.proposals import changed
 from dlmjax.planning.rehearsal import rehearse
 from dlmjax.planning.text import describe
 from dlmjax.planning.topology import parse_topology
-from tests.planning.presets import LLADA_PARAMETERS, preset
+from tests.planning.presets import ATTENTION, LLADA_PARAMETERS, preset
 
 
 def run_command(*words, overrides=()):
@@ -54,9 +55,8 @@ def test_a_tpu_preset_lowers_to_mosaic_with_no_length_by_length_array(name, chip
     run = rehearse(settings, topology.abstract_mesh(parse_topology(chips), settings.mesh.model_dump()))
     text = run.trace().lower(lowering_platforms=("tpu",)).as_text()
     kernels = set(re.findall(r'kernel_name = "(\w+)"', text))
-    attention = {"attention_forward", "attention_query_gradient", "attention_key_gradients"}
-    assert attention <= kernels
-    assert (kernels != attention) == (name == "llada2_mini_pcd")  # Its experts' grouped matmul.
+    assert kernels >= ATTENTION
+    assert (kernels != ATTENTION) == (name == "llada2_mini_pcd")  # Its experts' grouped matmul.
     assert "2560x2560" not in text
 
 
@@ -109,6 +109,16 @@ def test_a_model_on_this_machine_gives_its_own_shapes(trained):
 def test_mistakes_are_named(config, name, overrides, message):
     with pytest.raises(UsageError, match=message):
         run_command("--config", config, "--topology", name, overrides=overrides)
+
+
+def test_a_plan_is_of_the_users_own_objective_whatever_the_name_says():
+    config = load_config("tiny")
+    config.objective.update(name="pcd", custom=objectives.masked())
+    own, named = (
+        measure(settings, parse_topology("v5e-1"), "estimate").flops_per_step
+        for settings in (parse_settings(config), preset("tiny", {"objective.name": "masked"}))
+    )
+    assert own == named
 
 
 def test_a_missing_libtpu_is_explained(monkeypatch):
