@@ -14,4 +14,5 @@ def get_config() -> ConfigDict:
     config.log.update(every=1, tensorboard=False)
     config.eval.update(every=0, rows=128, samples=0)
     config.checkpoint.update(every=0, minutes=5, keep=1)
+    config.decoding.block_size = None
     return config

@@ -34,5 +34,4 @@ def get_config() -> ConfigDict:
     config.eval.rows = 256
     config.eval.samples = 3
     config.eval.sample_tokens = 64
-    config.decoding.block_size = 4
     return config

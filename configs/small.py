@@ -27,5 +27,4 @@ def get_config() -> ConfigDict:
 
     config.train.steps = 2000
     config.train.batch_size = 16
-    config.decoding.block_size = 4
     return config

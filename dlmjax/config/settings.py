@@ -240,7 +240,7 @@ class ObjectiveSettings(Group):
         "how many of the EOS tokens that pad an answer [are scored](recipes.md#answers-that-end-well). Unset: all",
         before=None,
     )
-    shift: bool = key(False, "predict a token from the position before it, for `masked`")
+    shift: bool = key(False, "predict a token from the position before it, for `masked` and `pcd`")
     score_prompt: bool = key(False, "also score a prompt's next tokens, for `pcd` and `ar`")
     pcd: PcdSettings = PcdSettings()
     block: BlockSettings = BlockSettings()
@@ -329,7 +329,7 @@ class DecodingSettings(Group):
         "raw", "those that the trained model is sampled and evaluated with, unless told otherwise", before="raw"
     )
     block_size: PositiveInt | None = key(
-        None,
+        4,
         "if it was trained on pairs, it [writes answers](recipes.md#answers-that-end-well) in blocks of this size,"
         " unless told otherwise. Unset: in one block",
         before=None,

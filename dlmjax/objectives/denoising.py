@@ -46,7 +46,7 @@ def denoising(
             _rates(schedule),
             Stage("mask", _mask, stream=_MASK_STREAM),
             Stage("lay_out", _lay_out),
-            _weigh(weighted, ar_weight, diffusion_weight),
+            _weigh(weighted, ar_weight, diffusion_weight, pattern.shift),
         )
     )
     loss = Loss((_forward(pattern.shift), _score(pattern.has_prefix)))
@@ -88,15 +88,18 @@ def _lay_out(key: PRNGKeyArray, draft: Draft) -> Draft:
     )
 
 
-def _weigh(weighted: bool, ar_weight: float, diffusion_weight: float) -> Stage:
+def _weigh(weighted: bool, ar_weight: float, diffusion_weight: float, shift: bool) -> Stage:
+    # A label stands where its output is read: one place earlier, unless all outputs are shifted anyway.
+    lead = 0 if shift else 1
+
     def apply(key: PRNGKeyArray, draft: Draft) -> Draft:
         tokens = draft.batch.tokens
-        predicts_next = jnp.roll(draft.roles.predicted & (draft.positions > 0), -1, axis=1)
+        predicts_next = jnp.roll(draft.roles.predicted & (draft.positions > 0), -lead, axis=1)
         mask_weight = draft.mask_weight if weighted else 1.0
         weights = ar_weight * predicts_next + jnp.where(draft.is_masked, diffusion_weight * mask_weight, 0.0)
         count = jnp.sum(draft.roles.counted if weighted else draft.is_masked | predicts_next)
         return draft._replace(
-            targets=jnp.where(predicts_next, jnp.roll(tokens, -1, axis=1), tokens),
+            targets=jnp.where(predicts_next, jnp.roll(tokens, -lead, axis=1), tokens),
             weights=weights / jnp.maximum(count, 1),
         )
 

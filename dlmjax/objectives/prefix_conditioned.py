@@ -27,6 +27,7 @@ def pcd(
     schedule: Schedule | None = None,
     t_range: tuple[float, float] = T_RANGE,
     weighted: bool = True,
+    shift: bool = False,
     clean_prefix: bool = True,
     causal_prefix: bool = True,
     next_token_labels: bool = True,
@@ -48,6 +49,8 @@ def pcd(
 
     Args:
       schedule, t_range, weighted, position_bias, papl, ctc: as in `masked`.
+      shift: read a masked token from the output before it too, as a model that was autoregressive already does.
+        The continuation's first token then sees only the prefix, so the loss is no longer a tight bound.
       clean_prefix, causal_prefix, next_token_labels: the paper's three changes, to ablate one by one.
       predict_boundary: the prefix's last position also predicts the continuation's first token. That
         token is then scored twice, and the loss is no longer a tight bound.
@@ -66,6 +69,8 @@ def pcd(
         )
     if (predict_boundary or score_prompt) and not next_token_labels:
         raise UsageError("predict_boundary and score_prompt extend next_token_labels, which is off.")
+    if predict_boundary and shift:
+        raise UsageError("With shift, the prefix already predicts the first token after it. Unset predict_boundary.")
     if min(ar_weight, diffusion_weight) < 0 or ar_weight + diffusion_weight == 0:
         raise UsageError("ar_weight and diffusion_weight cannot be negative, or both 0.")
     if window is not None and window < 1:
@@ -113,7 +118,9 @@ def pcd(
     if ar_share == 1:
         pattern = Pattern("causal")
     else:
-        pattern = Pattern("pcd" if causal_prefix and pcd_share else "bidirectional", block_size=window)
+        pattern = Pattern("pcd" if causal_prefix and pcd_share else "bidirectional", shift=shift, block_size=window)
+    # A causal output cannot see the revealed tokens after the one that it predicts.
+    is_boundary_blind = predict_boundary or (pattern.shift and pattern.has_prefix)
     plain = denoising(
         cast_roles,
         pattern=pattern,
@@ -122,7 +129,7 @@ def pcd(
         weighted=weighted,
         ar_weight=ar_weight,
         diffusion_weight=diffusion_weight,
-        roles_are_tight=next_token_labels and not (predict_boundary or window or (score_prompt and masked_share)),
+        roles_are_tight=next_token_labels and not (is_boundary_blind or window or (score_prompt and masked_share)),
     )
     return chain(plain, *methods)
 

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from dlmjax import UsageError, objectives
+from dlmjax.kernels.loss_head import dense_log_probs
 from tests.helpers import CONTEXT, MASK, assert_trees_close, assert_trees_equal, make_batch, random_model
 
 KEY = jax.random.key(1)
@@ -53,6 +54,21 @@ def test_mixing_draws_an_arm_for_each_document():
     assert layouts.tolist() == [[0, 0, 0, 0], [0, 1, 2, 2], [0, 1, 2, 3]]
     np.testing.assert_allclose(counts / counts.sum(), [0.25, 0.5, 0.25], atol=0.03)
     assert len(np.unique(np.asarray(view.layout.blocks[0]).reshape(-1, 4), axis=0)) > 1
+
+
+def test_shifted_pcd_reads_every_label_from_the_output_before_it():
+    objective, model = objectives.pcd(shift=True, **ALL_MASKED), random_model()
+    batch, view = view_of(objective, [[(6, 3)]])
+    hidden = jax.jit(lambda: model(view.inputs, view.positions, view.layout))()
+    nll = -dense_log_probs(hidden[:, :-1], model.head_weights, batch.tokens[:, 1:], mask_id=MASK)[0]
+    terms = jax.jit(objective.loss)(model, view)
+    assert terms["ar_loss"] == pytest.approx(float(nll[:2].sum() / 6), rel=1e-5)
+    assert terms["diffusion_loss"] == pytest.approx(float(nll[2:].sum() / 6), rel=1e-5)
+
+
+def test_shifted_pcd_does_not_score_the_boundary_twice():
+    with pytest.raises(UsageError, match="Unset predict_boundary"):
+        objectives.pcd(shift=True, predict_boundary=True)
 
 
 def test_nothing_leaks_into_the_prefix():

@@ -35,6 +35,7 @@ PROMPTS = random_ids([5, 0, 37, 12])
         (SHIFTED, {"planner": "entropy"}),
         (PCD, {"planner": "left_to_right", "cache": "none"}),
         (PCD, {"guidance": 0.7}),
+        (Pattern("pcd", shift=True), {}),
         (PCD, {"join_blocks": True}),
     ],
     ids=str,

@@ -183,6 +183,7 @@ SOUND = [
     pytest.param(objectives.ar(), [], id="ar", marks=slow),
     pytest.param(objectives.masked(), [], id="masked", marks=slow),
     pytest.param(objectives.masked(shift=True), [], id="shift", marks=slow),
+    pytest.param(objectives.pcd(shift=True), ["bound"], id="shifted_pcd", marks=slow),
     pytest.param(objectives.pcd(position_bias=2.0, score_prompt=True), [], id="pcd", marks=slow),
     pytest.param(objectives.block(2, pcd=True), ["pattern"], id="block", marks=slow),
     pytest.param(objectives.pcd(papl=Papl()), ["bound"], id="papl", marks=slow),

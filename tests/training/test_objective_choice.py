@@ -25,7 +25,7 @@ def test_the_keys_that_an_objective_does_not_read_are_listed(keys, ignored):
 @pytest.mark.parametrize(
     ("keys", "message"),
     [
-        ({"name": "pcd", "shift": True}, "Unset objective.shift"),
+        ({"name": "block", "shift": True}, "Unset objective.shift"),
         ({"name": "ar", "ctc": {"slack_ratio": 0.5}}, "has none"),
         ({"name": "continuous", "papl": {"alpha": 1}}, "has none"),
         ({"name": "masked", "penalty": {"weight": 0}}, "needs objective.name=continuous"),

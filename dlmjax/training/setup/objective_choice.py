@@ -55,7 +55,7 @@ def _build(settings: ObjectiveSettings) -> tuple[Objective, list[str]]:
 def _refuse_unused_methods(settings: ObjectiveSettings, ignored: list[str]) -> None:
     """Other keys get only a note, but a run without the method that was asked for would be wasted."""
     if "shift" in ignored:
-        raise UsageError(f"Only the masked objective can be shifted, not {settings.name}. Unset objective.shift.")
+        raise UsageError(f"Only masked and pcd can be shifted, not {settings.name}. Unset objective.shift.")
     if {"position_bias", "papl.alpha", "ctc.weight"} & set(ignored) or (
         "ctc.slack_ratio" in ignored and settings.ctc.slack_ratio
     ):
@@ -115,7 +115,7 @@ def _classifier(read: Read) -> Objective:
 
 
 _BUILDERS: dict[str, Callable[[Read], Objective]] = {
-    "pcd": lambda read: _with_levers(objectives.pcd(**_pcd_options(read)), read),
+    "pcd": lambda read: _with_levers(objectives.pcd(shift=read("shift"), **_pcd_options(read)), read),
     "masked": lambda read: _with_levers(objectives.masked(shift=read("shift"), **_denoising_options(read)), read),
     "ar": lambda read: objectives.ar(score_prompt=read("score_prompt")),
     "block": _block,
