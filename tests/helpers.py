@@ -77,6 +77,7 @@ def write_jsonl(path, records):
 def read_metrics(workdir):
     lines = [json.loads(line) for line in (workdir / "metrics.jsonl").read_text().splitlines()]
     timings = ("tokens_per_second", "utilization", "input_wait_seconds", "checkpoint_stall_seconds")
+    timings += ("wall_seconds", "step_seconds", "peak_memory_bytes")
     return [{key: value for key, value in line.items() if key not in timings} for line in lines]
 
 

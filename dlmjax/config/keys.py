@@ -15,6 +15,7 @@ class Binds(enum.Enum):
     VALUE = "fixed"
     ON_OR_OFF = "on or off"
     START = "start"
+    PAST = "past"
     WEIGHTS = "model"
     TOKENS = "tokens"
 

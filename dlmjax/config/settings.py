@@ -1,5 +1,6 @@
 """Every config key, declared once. After a change, run `python -m dlmjax.config.manual docs/configuration.md`."""
 
+import itertools
 import os
 from typing import Annotated, Any, Literal
 
@@ -33,11 +34,31 @@ def _in_order(pair: tuple[int, int]) -> tuple[int, int]:
     return pair
 
 
+def _as_ranges(value: Any) -> Any:
+    if isinstance(value, list | tuple) and not all(isinstance(item, list | tuple) for item in value):
+        raise ValueError("write each range as (first, last), as in [(412,415),(900,900)]")
+    return () if value is None else value
+
+
+def _as_stages(value: Any) -> Any:
+    if isinstance(value, list | tuple) and not all(isinstance(item, list | tuple) and len(item) == 2 for item in value):
+        raise ValueError("write each stage as (after step, weights), as in [(800,[0.2,0.8])]")
+    return () if value is None else value
+
+
+def _rising(stages: tuple[tuple[int, Any], ...]) -> tuple[tuple[int, Any], ...]:
+    if any(first[0] >= second[0] for first, second in itertools.pairwise(stages)):
+        raise ValueError("each stage's step must come after the one before")
+    return stages
+
+
 Location = Annotated[str, BeforeValidator(_as_text)]
 Locations = Annotated[tuple[Location, ...], BeforeValidator(_as_tuple)]
 Texts = Annotated[tuple[str, ...], BeforeValidator(_as_tuple)]
 Share = Annotated[float, Field(ge=0, le=1)]
 Decay = Annotated[float, Field(ge=0, lt=1)]
+StepRange = Annotated[tuple[PositiveInt, PositiveInt], AfterValidator(_in_order)]
+MixtureStage = tuple[NonNegativeInt, dict[str, NonNegativeFloat] | tuple[NonNegativeFloat, ...]]
 
 
 class PrefixSettings(Group):
@@ -52,8 +73,17 @@ class PrefixSettings(Group):
 
 class DataSettings(Group):
     train: Locations = key((), "a path or a list of them: see [data](data.md)")
-    weights: tuple[PositiveFloat, ...] | None = key(None, "each training source's share of the rows", binds=Binds.VALUE)
+    names: Texts = key(
+        (), "one for each training source. Unset: its file's or folder's", binds=Binds.NOTHING, before=()
+    )
+    weights: tuple[NonNegativeFloat, ...] | None = key(
+        None, "each training source's share of the rows. Unset: by their sizes", binds=Binds.VALUE
+    )
+    stages: Annotated[tuple[MixtureStage, ...], BeforeValidator(_as_stages), AfterValidator(_rising)] = key(
+        (), "(after step, weights) pairs that [change the mixture](mixtures.md#stages)", binds=Binds.PAST, before=()
+    )
     valid: Locations = key((), "validation data, given as `data.train` is")
+    valid_names: Texts = key((), "one for each of `data.valid`", binds=Binds.NOTHING, hashed=False, before=())
     holdout: Annotated[float, Field(gt=0, le=0.5)] = key(0.02, "the share held out when there is no `data.valid`")
     tokenizer: Location | None = key(
         None, "see [tokenizers](data.md#tokenizers). Unset: a store's or an earlier model's own, or else `bytes`"
@@ -283,9 +313,29 @@ class OptimizerSettings(Group):
 
 class TrainSettings(Group):
     steps: Annotated[int, Field(gt=0, lt=2**31)] = key(1000, "counted from the start of training")
+    tokens: PositiveInt | None = key(None, "a [budget](training.md#budgets) that sets `train.steps`", before=None)
+    epochs: PositiveFloat | None = key(None, "or a budget in passes over the training rows", before=None)
     batch_size: PositiveInt = key(32, "rows a step, over all devices", binds=Binds.VALUE)
     microbatches: PositiveInt = key(1, "parts of a batch whose gradients are accumulated", hashed=False)
     max_skipped_in_a_row: PositiveInt = key(10, "non-finite steps that stop training")
+    skip_steps: Annotated[tuple[StepRange, ...], BeforeValidator(_as_ranges)] = key(
+        (),
+        "(first, last) pairs of steps whose [batches are not trained on](batches.md#skipping-batches)",
+        binds=Binds.PAST,
+        before=(),
+    )
+
+    @property
+    def has_budget(self) -> bool:
+        return bool(self.tokens or self.epochs)
+
+    @property
+    def length_key(self) -> str:
+        """The key that sets the run's length."""
+        return "train.tokens" if self.tokens else "train.epochs" if self.epochs else "train.steps"
+
+    def skips(self, step: int) -> bool:
+        return any(first <= step <= last for first, last in self.skip_steps)
 
 
 class MeshSettings(Group):
@@ -304,10 +354,14 @@ class WandbSettings(Group):
 class LogSettings(Group):
     every: NonNegativeInt = key(10, "steps between lines of metrics; 0 is never")
     tensorboard: bool = key(True, "also write TensorBoard's events")
+    by_source: bool = key(
+        True, "give the loss and the validation score of each source, if there are several", before=True
+    )
+    norms_by_layer: bool = key(False, "also give each layer's gradient, parameter and update norms", before=False)
     peak_tflops: PositiveFloat | None = key(
         None, "one device's peak, for [`utilization`](training.md#metrics). Unset: the chip's, if it is known"
     )
-    profile_steps: Annotated[tuple[PositiveInt, PositiveInt], AfterValidator(_in_order)] | None = key(
+    profile_steps: StepRange | None = key(
         None, "the first and last step to [profile](training.md#profiles), as `[100,104]`"
     )
     wandb: WandbSettings = WandbSettings()
@@ -322,6 +376,19 @@ class EvalSettings(Group):
     samples: NonNegativeInt = key(2, "samples at each validation, prompted from its data; 0 is none", hashed=False)
     sample_tokens: PositiveInt = key(48, "new tokens a sample", hashed=False)
     temperature: NonNegativeFloat = key(0.8, "of the samples", hashed=False)
+    tasks: Texts = key((), "[tasks to run](metrics.md#tasks-and-measures) during training", hashed=False, before=())
+    measures: Texts = key((), "of text generated from the validation data's prompts", hashed=False, before=())
+    tasks_every: PositiveInt | None = key(
+        None, "steps between runs of the tasks and measures. Unset: `eval.every`", hashed=False, before=None
+    )
+    limit: PositiveInt | None = key(
+        200, "items of each task, and prompts to measure. Unset: all", hashed=False, before=200
+    )
+    data_dir: Location | None = key(None, "holds the tasks' files. Unset: the hub", hashed=False, before=None)
+    fewshot: NonNegativeInt | None = key(
+        None, "examples in a prompt. Unset: the task's own number", hashed=False, before=None
+    )
+    allow_code: bool = key(False, "let a task run generated code on the training machines", hashed=False, before=False)
 
 
 class DecodingSettings(Group):

@@ -19,7 +19,7 @@ class Batch(NamedTuple):
     is_prefix: Bool[Array, "B L"]
     """The split that the pipeline drew for each document, or the prompt where there is one."""
     extras: Any = None
-    """Any pytree with a leading row axis. The pipeline gives `{"is_fill": [B, L]}`, and a classifier's `labels`."""
+    """Any pytree with a leading row axis. The pipeline gives `is_fill`, a mixture's `source` and any `labels`."""
 
 
 class Labels(NamedTuple):

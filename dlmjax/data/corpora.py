@@ -12,6 +12,7 @@ from dlmjax.core.paths import as_path
 from dlmjax.data.datasets import Source, find_source, open_store, raw_corpora
 from dlmjax.data.labels import LabelledRows, LabelSet
 from dlmjax.data.memory import MemoryCorpus
+from dlmjax.data.mixture import train_names, valid_names, weights_by_step
 from dlmjax.data.readers import ReadOptions
 from dlmjax.data.rows import CountedRows, DocumentRows, JoinedRows, RowOptions, Rows, make_rows
 from dlmjax.data.selection import Selection, hold_out
@@ -39,8 +40,28 @@ class Corpora:
     selections: Sequence[Selection]
     held_out: Sequence[Selection]
     train: Sequence[CountedRows]
-    valid: Rows
+    held_out_rows: Sequence[Rows]
+    names: Sequence[str]
+    """Of the training sources."""
+    held_out_names: Sequence[str]
     labels: LabelSet | None = None
+
+    @property
+    def valid(self) -> Rows:
+        return JoinedRows(self.held_out_rows)
+
+    @property
+    def sizes(self) -> list[int]:
+        """The rows of each training source."""
+        return list(map(len, self.train))
+
+    @property
+    def keys(self) -> list[str]:
+        """Tells each training source by its tokens and rows, whatever its path, its name or its place in the list."""
+        found = [
+            digest([fingerprint_of([part]), size])[:16] for part, size in zip(self.selections, self.sizes, strict=True)
+        ]
+        return [f"{key}-{found[:index].count(key)}" for index, key in enumerate(found)]
 
     @property
     def fingerprint(self) -> str:
@@ -65,10 +86,9 @@ def find_sources(
         raise UsageError("data.train is not set. Name files, a folder or a glob: --config.data.train=PATH.")
     if train is not None and len(data.weights or ()) > 1:
         raise UsageError(f"data.weights has {len(data.weights or ())} entries, and data is one source. Unset it.")
-    if train is None and data.weights is not None and len(data.weights) != len(data.train):
-        raise UsageError(
-            f"data.weights has {len(data.weights)} entries and data.train has {len(data.train)}. Give one for each."
-        )
+    weights_by_step(data, train_names(data, train is not None))
+    if data.valid or valid is not None:
+        valid_names(data, valid is not None)
     return _sources(data, data.train, train, "data", report), _sources(data, data.valid, valid, "valid", report)
 
 
@@ -106,7 +126,8 @@ def open_corpora(
     stores = shared_stores(
         lambda: [open_store(source, tokenizer, cache, report, reader) for source in (*valid, *train)]
     )
-    valid_count = hosts.from_leader(lambda: len(valid))
+    names, held_out_names = hosts.from_leader(lambda: _names(data, train, valid))
+    valid_count = len(stores) - len(names)
     held_out = [Selection(store) for store in stores[:valid_count]]
     selections = []
     for store in stores[valid_count:]:
@@ -118,7 +139,12 @@ def open_corpora(
     if labels:
         train_rows = _with_labels(train_rows, labels.by_source[: len(train_rows)], labels)
         valid_rows = _with_labels(valid_rows, labels.by_source[-len(valid_rows) :], labels)
-    return Corpora(selections, held_out, train_rows, JoinedRows(valid_rows), labels)
+    return Corpora(selections, held_out, train_rows, valid_rows, names, held_out_names, labels)
+
+
+def _names(data: DataSettings, train: Sequence[Source], valid: Sequence[Source]) -> tuple[list[str], list[str]]:
+    names = train_names(data, isinstance(train[0], MemoryCorpus))
+    return names, valid_names(data, isinstance(valid[0], MemoryCorpus)) if valid else names
 
 
 def _with_labels(sources: Sequence[Rows], by_source: Sequence[Any], labels: LabelSet) -> list[CountedRows]:

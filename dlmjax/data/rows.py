@@ -31,6 +31,8 @@ class Row(NamedTuple):
     is_fill: np.ndarray
     """EOS tokens after a document's own, which pad its row."""
     labels: Labels | None = None
+    source: int | None = None
+    """Which of a run's sources it comes from, if there are several."""
 
 
 class Rows(Protocol):
@@ -139,8 +141,13 @@ class JoinedRows:
         return int(self._starts[-1])
 
     def __getitem__(self, index: int) -> Row:
+        source, row = self.locate(index)
+        return self._sources[source][row]
+
+    def locate(self, index: int) -> tuple[int, int]:
+        """Returns a row's source, and its number there."""
         source = int(np.searchsorted(self._starts, index, "right")) - 1
-        return self._sources[source][index - int(self._starts[source])]
+        return source, index - int(self._starts[source])
 
 
 def make_rows(selection: Selection, options: RowOptions, eos_id: int) -> PackedRows | DocumentRows:

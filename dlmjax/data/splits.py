@@ -1,7 +1,7 @@
 """Draws where each document's prefix ends and its continuation begins."""
 
 import dataclasses
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 
@@ -62,5 +62,9 @@ class PrefixSampler:
             sizes = np.bincount(row.segments[~row.is_fill])[1:]
             ends = np.concatenate([[0], np.cumsum(sizes) - sizes + self.draw(sizes, rng)])
             is_prefix = np.arange(len(row.tokens)) < ends[row.segments]
-        extras = {"is_fill": row.is_fill} | ({} if row.labels is None else {"labels": row.labels})
+        extras: dict[str, Any] = {"is_fill": row.is_fill}
+        if row.labels is not None:
+            extras["labels"] = row.labels
+        if row.source is not None:
+            extras["source"] = np.int32(row.source)
         return Batch(row.tokens, row.segments, is_prompt, is_prefix, extras)  # type: ignore[arg-type]

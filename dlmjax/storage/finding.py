@@ -59,6 +59,13 @@ def find_model(model: PathLike, step: int | None = None, weights: str | None = N
     return _from_hub_folder(path)
 
 
+def outline_model(model: PathLike, step: int | None = None) -> StoredModel:
+    """As `find_model`, but downloads none of a hub id's weights, which therefore cannot be read."""
+    if step is not None or as_path(model).exists() or not is_hub_id(str(model)):
+        return find_model(model, step)
+    return _from_hub_folder(download(str(model), ["*config.json", *TOKENIZER_FILES], _FORMATS), has_weights=False)
+
+
 def shared_model(model: PathLike, step: int | None, weights: str | None = None) -> StoredModel:
     """Host 0 goes first: it fills a shared download cache, and picks the step of a run that is still saving."""
     return hosts.from_leader(
@@ -144,7 +151,7 @@ def describe_run(
     ).supplied()
 
 
-def _from_hub_folder(folder: UPath) -> StoredModel:
+def _from_hub_folder(folder: UPath, has_weights: bool = True) -> StoredModel:
     file = str(folder / "config.json")
     hub_config = read_json_object(folder / "config.json")
     family = configs.family_of(hub_config, file)
@@ -170,9 +177,10 @@ def _from_hub_folder(folder: UPath) -> StoredModel:
     if tokenizer.slack_id is not None and tokenizer.slack_id < config.vocab_size:
         config = dataclasses.replace(config, slack_id=tokenizer.slack_id)
 
-    stored = reading.list_tensors(folder)
+    stored = reading.list_tensors(folder) if has_weights else {}
     places = tensor_places(family, config, param_shapes(config))
-    reading.check_tensors(folder, stored, places, family.tensors["head"] if config.tie_embeddings else None)
+    if has_weights:
+        reading.check_tensors(folder, stored, places, family.tensors["head"] if config.tie_embeddings else None)
     return StoredModel(
         folder=folder,
         config=config,

@@ -114,7 +114,7 @@ def _figures(record: RunRecord, lines: Sequence[dict[str, Any]]) -> dict[str, fl
     if not lines:
         return {}
     step = lines[-1]["step"]
-    figures = {"steps": step, "tokens": record.row_at(step) * record.config["data"]["seq_len"]}
+    figures = {"steps": step, "tokens": record.pace.tokens_at(step)}
     losses = [line["loss"] for line in lines if "loss" in line]
     if losses:
         tail = list(filter(_is_number, losses[-math.ceil(len(losses) / 10) :]))

@@ -12,6 +12,7 @@ import jax
 from upath import UPath
 
 from dlmjax.config.settings import Settings
+from dlmjax.core.types import Batch
 from dlmjax.data.pipeline import batches
 from dlmjax.display.console import Terminal
 from dlmjax.display.curve import Curve, LiveCurve
@@ -24,10 +25,10 @@ from dlmjax.storage.workdir.lock import sole_trainer
 from dlmjax.storage.workdir.record import write_record
 from dlmjax.storage.workdir.sharing import await_record
 from dlmjax.training.agreement import Agreement, Verdict, deferred_signals
+from dlmjax.training.monitoring.benchmarks import benchmark_interval, check_benchmarks, run_benchmarks
 from dlmjax.training.monitoring.introduction import introduce
 from dlmjax.training.monitoring.monitor import Monitor, is_due, open_metrics
 from dlmjax.training.monitoring.profiling import Profiler
-from dlmjax.training.monitoring.utilization import find_utilization
 from dlmjax.training.monitoring.validation import Validation, Validator
 from dlmjax.training.resources import check_state_fits
 from dlmjax.training.setup.inspection import warn_of_leaks
@@ -45,6 +46,7 @@ class Loop:
         self._terminal = terminal
         with contextlib.ExitStack() as files:
             files.enter_context(sole_trainer(workdir, terminal.say))
+            check_benchmarks(settings.eval)
             run = set_up(settings, workdir, terminal.say, own)
             introduce(run, terminal)
             with jax.set_mesh(run.program.mesh):
@@ -78,7 +80,7 @@ class Loop:
         run = self.run
         if self.is_finished:
             with self._open_curve():
-                self._terminal.say("The run is already finished. Raise train.steps to extend it.")
+                self._terminal.say(f"The run is already finished. Raise {run.settings.train.length_key} to extend it.")
             return
         entropy = hosts.from_leader(lambda: unigram_entropy(run.corpora.selections, run.tokenizer.vocab_size))
         self.take_steps(run.settings.train.steps, callbacks, is_shown=True)
@@ -133,48 +135,62 @@ class Loop:
         use_compile_cache(shared=run.workdir / "compiled")
         size = settings.train.batch_size
         self._rows = own_rows(size, run.program.mesh)
-        first_row = run.record.row_at(self.step)
+        first_row = run.record.pace.row_at(self.step)
         steps_left = settings.train.steps - self.step
         self._writer = files.enter_context(open_metrics(run))
         self._data = files.enter_context(
             batches(run.stream, size, first_row, steps_left, settings.data.threads, self._rows)
         )
         self._profiler = files.enter_context(Profiler(settings.log.profile_steps, self._writer.board_folder))
-        self._monitor = Monitor(settings, self._writer, find_utilization(run), self._terminal.say)
+        self._monitor = Monitor(run, self._writer, self._terminal.say)
         self._agreement = Agreement(run.program.mesh)
         self._validate = Validator(run)
 
     def _take_step(self, signals: list[int]) -> Verdict:
-        run = self.run
         with self._profiler.step(self.step + 1, self._monitor.paused):
             asked_at = time.perf_counter()
             batch = next(self._data, None)
             if batch is None:
                 raise RuntimeError(f"The data pipeline ended before step {self.step + 1}.")
             decide = self._agreement.propose(signals, input_wait=time.perf_counter() - asked_at)
-            batch = put_own_rows(batch, self._rows, run.settings.train.batch_size, run.program.mesh)
-            self.state, metrics = run.program.step(self.state, batch)
-            self.step += 1
-            if run.own.optimizer:
-                del metrics["learning_rate"]  # It is the optimizer's own business.
-            self._monitor.submit(self.step, metrics)
+            if self.run.settings.train.skips(self.step + 1):
+                self._skip_batch()
+            else:
+                self._train_on(batch)
             verdict = decide()
             self._monitor.add_input_wait(verdict.input_wait)
         return verdict
+
+    def _train_on(self, batch: Batch) -> None:
+        run = self.run
+        batch = put_own_rows(batch, self._rows, run.settings.train.batch_size, run.program.mesh)
+        self.state, metrics = run.program.step(self.state, batch)
+        self.step += 1
+        if run.own.optimizer:
+            del metrics["learning_rate"]  # It is the optimizer's own business.
+        self._monitor.submit(self.step, metrics)
+
+    def _skip_batch(self) -> None:
+        self.state = self.run.program.skip_step(self.state)
+        self.step += 1
+        self._monitor.submit_skipped(self.step)
 
     def _after_step(self, verdict: Verdict, callbacks: Callbacks, save: Callable[[], None]) -> bool:
         """Validates, calls back and saves, as far as each is due. Returns whether the run stops here."""
         settings = self.run.settings
         is_stopping = self.step == settings.train.steps or bool(verdict.signal)
         is_validating = is_due(self.step, settings.eval.every, settings.train.steps)
+        is_benchmarking = is_due(self.step, benchmark_interval(settings.eval), settings.train.steps)
         is_saving = is_stopping or _is_save_due(settings, self.step, verdict.minutes_unsaved)
-        if not (is_validating or is_saving or callbacks or self.step == self.run.first_step + 1):
+        if not (is_validating or is_benchmarking or is_saving or callbacks or self.step == self.run.first_step + 1):
             return False
         with self._monitor.paused():
             try:
                 # Records come first, so that a kill just after the save loses none of them.
                 if is_validating:
                     self._run_validation()
+                if is_benchmarking:
+                    self._run_benchmarks()
                 for callback in callbacks:
                     self._monitor.log_own(callback(self.metrics))
                 if callbacks and self._agreement.on_any_host(self.is_asked_to_stop):
@@ -196,7 +212,16 @@ class Loop:
         self.validation = self._validate(self.state, self.step, self._writer)
         self._monitor.add(self.validation.metrics)
         if self.validation.summary:
-            self._terminal.say(f"Step {self.step}: {self.validation.summary}")
+            by_source = f" ({self.validation.by_source})" if self.validation.by_source else ""
+            self._terminal.say(f"Step {self.step}: {self.validation.summary}{by_source}")
+
+    def _run_benchmarks(self) -> None:
+        figures = run_benchmarks(self.run, self.state, self.step, self._terminal.say)
+        if figures:
+            self._writer.write(self.step, figures)
+            self._monitor.add(figures)
+            shown = (f"{name} {value:.4g}" for name, value in figures.items() if "stderr" not in name)
+            self._terminal.say(f"Step {self.step}: {', '.join(shown)}")
 
     def _saver(self, stack: contextlib.ExitStack) -> Callable[[], None]:
         """Returns a function that saves in the background. Leaving `stack` waits for that."""
@@ -212,7 +237,7 @@ class Loop:
                     self._writer.flush()
                 except Exception as error:  # It must not cost the checkpoint, and the next one sends them again.
                     self._terminal.say(f"Warning: the metrics were not written ({error}).")
-                writer().save(self.step, self.state._asdict())
+                writer().save(self.step, self.state._asdict(), self._monitor.progress)
             self._saved_step = self.step
             self._agreement.restart_clock()
 

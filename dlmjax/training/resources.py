@@ -3,7 +3,9 @@
 import contextlib
 import errno
 import os
-from collections.abc import Iterator
+import resource
+import sys
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -47,6 +49,15 @@ def check_state_fits(state: Any) -> None:
 def check_step_fits(step: jax.stages.Compiled, devices: int) -> None:
     if sizes := step.memory_analysis():
         _check_fits("a step", (sizes.argument_size_in_bytes + sizes.temp_size_in_bytes) * devices)
+
+
+def peak_memory(devices: Sequence[jax.Device]) -> int:
+    """Returns the most bytes that any of the devices has held. A CPU keeps no count, so there it is the process's."""
+    peak = max((device.memory_stats() or {}).get("peak_bytes_in_use", 0) for device in devices)
+    if peak:
+        return peak
+    unit = 1 if sys.platform == "darwin" else 1024
+    return unit * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
 
 
 def host_memory() -> int:

@@ -20,10 +20,22 @@ from dlmjax.models.lora import trained_part, with_part
 from dlmjax.models.params import Params, abstract_params, bind, init_params
 from dlmjax.objectives import Objective
 from dlmjax.parallel.sharding import constrain, shard_count
+from dlmjax.training import source_losses
+from dlmjax.training.norms import layer_norms, norms
 from dlmjax.training.resources import check_step_fits
+from dlmjax.training.source_losses import Membership
 
 _INIT_STREAM, _NOISE_STREAM, _DROPOUT_STREAM = range(3)
 _LOAD = "experts/load"
+_BY_SOURCE = "loss/by_source"
+
+
+class _Rows(NamedTuple):
+    """All that is cut into microbatches."""
+
+    view: View
+    dropout_keys: Array | None
+    members: Membership | None
 
 
 class Counters(NamedTuple):
@@ -60,6 +72,9 @@ class StepProgram:
     ema_decay: float = 0.0
     bias_rate: float = 0.0
     balance_weight: float = 0.0
+    sources: int = 0
+    """How many there are to share the loss out among."""
+    norms_by_layer: bool = False
     _compiled: list[jax.stages.Compiled] = dataclasses.field(default_factory=list, init=False)
 
     @functools.cached_property
@@ -98,6 +113,10 @@ class StepProgram:
             self._compiled.append(compiled)
         return self._compiled[0](state, batch, *self._swept)
 
+    def skip_step(self, state: TrainState) -> TrainState:
+        """Counts a step, and trains on nothing."""
+        return state._replace(counters=state.counters._replace(step=state.counters.step + 1))
+
     def trace_step(self, state: TrainState, batch: Batch) -> jax.stages.Traced:
         """Traces the step, for which shapes and shardings are enough."""
         step = jax.jit(self._step, out_shardings=(self._shardings, None), donate_argnums=0)
@@ -124,12 +143,15 @@ class StepProgram:
     ) -> tuple[TrainState, Terms]:
         step, skipped, skipped_in_a_row = state.counters
         view = self.corrupt(batch, step, state.objective, seed)
-        grads, terms = self._accumulate(state.params, view, self._dropout_keys(seed, step, len(view.inputs)))
+        members = source_losses.membership(batch, view, self.sources)
+        keys = self._dropout_keys(seed, step, len(view.inputs))
+        grads, terms = self._accumulate(state.params, _Rows(view, keys, members))
         load = terms.pop(_LOAD, None)
+        by_source = terms.pop(_BY_SOURCE, None)
         grad_norm = optax.tree.norm(grads)
         learning_rate = peak_learning_rate * self.schedule(step)
 
-        def apply(state: TrainState) -> TrainState:
+        def apply(state: TrainState) -> tuple[TrainState, Terms]:
             # Optax's clipping would compute the norm a second time.
             clipped = optax.tree.scale(jnp.minimum(1.0, self.clip_norm / grad_norm), grads) if self.clip_norm else grads
             params = trained_part(self.model, state.params)
@@ -144,13 +166,24 @@ class StepProgram:
                 ema = optax.incremental_update(params, ema, 1 - jnp.minimum(self.ema_decay, (1 + step) / (10 + step)))
             objective = self.objective.update(state.objective, terms)
             new = TrainState(state.counters, with_part(state.params, params), optimizer, ema, objective)
-            return jax.tree.map(lambda new, old: jnp.asarray(new, old.dtype), new, state)
+            sizes = norms("update_norm", updates, self.model, self.norms_by_layer)
+            sizes = {name: (learning_rate * size).astype(jnp.float32) for name, size in sizes.items()}
+            return jax.tree.map(lambda new, old: jnp.asarray(new, old.dtype), new, state), sizes
+
+        def leave(state: TrainState) -> tuple[TrainState, Terms]:
+            names = jax.eval_shape(lambda: norms("update_norm", grads, self.model, self.norms_by_layer))
+            return state, dict.fromkeys(names, jnp.zeros((), jnp.float32))
 
         finite = jnp.isfinite(terms["loss"]) & jnp.isfinite(grad_norm)
         # Choosing array by array instead would make XLA keep a copy of the optimizer's old state.
-        state = jax.lax.cond(finite, apply, lambda state: state, state)
+        state, sizes = jax.lax.cond(finite, apply, leave, state)
         counters = Counters(step + 1, skipped + ~finite, jnp.where(finite, 0, skipped_in_a_row + 1))
-        metrics = {name: term for name, term in terms.items() if term.ndim == 0}
+        sizes |= norms("param_norm", trained_part(self.model, state.params), self.model, self.norms_by_layer)
+        if self.norms_by_layer:
+            sizes |= layer_norms("grad_norm", grads, self.model)
+        metrics = sizes | {name: term for name, term in terms.items() if term.ndim == 0}
+        if members is not None and by_source is not None:
+            metrics |= source_losses.source_metrics(batch, members, by_source)
         if load is not None:
             metrics["experts/max_load"] = jnp.max(load / jnp.maximum(load.mean(axis=1, keepdims=True), 1e-9))
             metrics["experts/idle_share"] = jnp.mean(load == 0)
@@ -168,41 +201,50 @@ class StepProgram:
         key = jax.random.fold_in(_key(seed, _DROPOUT_STREAM), step)
         return jax.random.key_data(jax.vmap(jax.random.fold_in, (None, 0))(key, jnp.arange(rows)))
 
-    def _accumulate(self, params: Params, view: View, keys: Array | None = None) -> tuple[Params, Terms]:
+    def _accumulate(self, params: Params, rows: _Rows) -> tuple[Params, Terms]:
         """Adds up the microbatches. Weights are divided by global counts, so the sum needs no scaling."""
         if self.microbatches == 1:
-            return self._gradient(params, view, keys)
+            return self._gradient(params, rows)
 
-        def add(total: tuple[Params, Terms], part: tuple[View, Array | None]) -> tuple[tuple[Params, Terms], None]:
-            grads, terms = optax.tree.add(total, self._gradient(params, *part))
+        def add(total: tuple[Params, Terms], part: _Rows) -> tuple[tuple[Params, Terms], None]:
+            grads, terms = optax.tree.add(total, self._gradient(params, part))
             shardings = trained_part(self.model, self._shardings.params)
             return (jax.lax.with_sharding_constraint(grads, shardings), terms), None
 
-        parts = jax.tree.map(self._cut_into_microbatches, (view, keys))
-        shapes = jax.eval_shape(self._gradient, params, *jax.tree.map(lambda leaf: leaf[0], parts))
+        parts = jax.tree.map(self._cut_into_microbatches, rows)
+        shapes = jax.eval_shape(self._gradient, params, jax.tree.map(lambda leaf: leaf[0], parts))
         return jax.lax.scan(add, jax.tree.map(lambda leaf: jnp.zeros(leaf.shape, leaf.dtype), shapes), parts)[0]
 
-    def _gradient(self, params: Params, view: View, keys: Array | None) -> tuple[Params, Terms]:
+    def _gradient(self, params: Params, rows: _Rows) -> tuple[Params, Terms]:
         """Of one microbatch, with respect to the part that is trained."""
-        trained = trained_part(self.model, params)
-        view = jax.tree.map(lambda leaf: constrain(leaf, "rows"), view)
+        view = jax.tree.map(lambda leaf: constrain(leaf, "rows"), rows.view)
+        keys = rows.dropout_keys
+        point = trained_part(self.model, params), None if rows.members is None else jnp.zeros(self.sources)
 
-        def loss(trained: Params, on_routing: OnRouting | None = None) -> Terms:
+        def loss(point: tuple[Params, Any], on_routing: OnRouting | None = None) -> Terms:
+            trained, probe = point
             model = bind(self.model, with_part(params, trained))
             if on_routing:
                 model.on_routing = on_routing
             if keys is not None:
                 model.row_keys = lambda: jax.random.wrap_key_data(keys)
-            return jax.tree.map(jnp.asarray, self.objective.loss(model, view))
+            if rows.members is None:
+                terms = self.objective.loss(model, view)
+            else:
+                terms = source_losses.probed_loss(self.objective.loss, model, view, rows.members, probe)
+            return jax.tree.map(jnp.asarray, terms)
 
-        def loss_and_terms(trained: Params) -> tuple[Array, Terms]:
-            terms = loss(trained)
+        def loss_and_terms(point: tuple[Params, Any]) -> tuple[Array, Terms]:
+            terms = loss(point)
             return terms["loss"], terms
 
-        if not self.model.experts:
-            return jax.grad(loss_and_terms, has_aux=True)(trained)
-        grads, terms, load = balanced_gradient(loss, trained, self.model, self.balance_weight, 1 / self.microbatches)
-        return grads, terms | {_LOAD: load}
+        if self.model.experts:
+            slopes, terms, load = balanced_gradient(loss, point, self.model, self.balance_weight, 1 / self.microbatches)
+            terms |= {_LOAD: load}
+        else:
+            slopes, terms = jax.grad(loss_and_terms, has_aux=True)(point)
+        grads, by_source = slopes
+        return grads, terms if by_source is None else terms | {_BY_SOURCE: by_source}
 
     def _cut_into_microbatches(self, leaf: Array) -> Array:
         """Each device cuts up its own rows, so none moves."""

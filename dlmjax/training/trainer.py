@@ -105,7 +105,8 @@ class Trainer:
         with self._working():
             loop = self._opened()
             if loop.is_finished:
-                raise UsageError(f"The run has taken its {loop.step} steps. Raise train.steps to extend it.")
+                key = loop.run.settings.train.length_key
+                raise UsageError(f"The run has taken its {loop.step} steps. Raise {key} to extend it.")
             loop.take_steps(loop.step + 1, self._bound_callbacks())
         if loop.is_interrupted:
             raise KeyboardInterrupt

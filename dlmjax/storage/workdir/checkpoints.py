@@ -20,11 +20,12 @@ from etils import epath
 from upath import UPath
 
 from dlmjax.core.errors import UsageError
-from dlmjax.core.paths import is_local
+from dlmjax.core.paths import is_local, read_json_object, write_json
 from dlmjax.parallel import hosts
 from dlmjax.parallel.transfer import fetch, largest_of_hosts
 from dlmjax.storage.workdir.checksums import Checksums, array_sums, read_checksums, write_checksums
 
+_PROGRESS = "progress.json"
 # TensorStore's statuses that say nothing about the files.
 _NO_DAMAGE = re.compile("UNAVAILABLE|DEADLINE_EXCEEDED|PERMISSION_DENIED|UNAUTHENTICATED|RESOURCE_EXHAUSTED|ABORTED")
 
@@ -50,29 +51,35 @@ class CheckpointWriter:
             preservation_policy=policies.AnyPreservationPolicy(kept),
             cleanup_tmp_directories=True,
             async_options=ocp.AsyncOptions(
-                timeout_secs=hosts.limits().stall, post_finalization_callback=self._write_checksums
+                timeout_secs=hosts.limits().stall, post_finalization_callback=self._write_own_files
             ),
         )
         self._folder = workdir / "checkpoints"
-        self._pending: tuple[int, dict[str, dict[str, int]]] = 0, {}
+        self._pending: tuple[int, dict[str, dict[str, int]], Mapping[str, Any] | None] = 0, {}, None
         self._manager = ocp.CheckpointManager(str(self._folder), options=options)
 
-    def save(self, step: int, parts: Mapping[str, Any]) -> None:
-        """Returns once the arrays are copied to the host, so they can then be donated."""
+    def save(self, step: int, parts: Mapping[str, Any], progress: Mapping[str, Any] | None = None) -> None:
+        """Returns once the arrays are copied to the host, so they can then be donated.
+
+        `progress` is what the metrics need to go on from this step, as JSON values.
+        """
         tables = {name: _table(part) for name, part in parts.items() if jax.tree.leaves(part)}
         sums = {name: array_sums(table) for name, table in tables.items()}
         with _saving(self._folder):
             self._manager.wait_until_finished()
             _check_room(self._folder, sum(leaf.nbytes for leaf in jax.tree.leaves(tables)))
-            self._pending = step, sums
+            self._pending = step, sums, progress
             items = {name: ocp.args.StandardSave(table) for name, table in tables.items()}
             self._manager.save(step, args=ocp.args.Composite(**items), force=True)
 
-    def _write_checksums(self) -> None:
+    def _write_own_files(self) -> None:
         """Orbax calls it once every host has written, and before it commits, which on a disk renames the folder."""
-        step, sums = self._pending
+        step, sums, progress = self._pending
         staged = self._folder.glob(f"{step}.orbax-checkpoint-tmp*") if is_local(self._folder) else ()
-        write_checksums(next(iter(staged), self._folder / str(step)), sums)
+        checkpoint = next(iter(staged), self._folder / str(step))
+        if progress is not None:
+            write_json(checkpoint / _PROGRESS, progress)
+        write_checksums(checkpoint, sums)
 
     def __enter__(self) -> Self:
         return self
@@ -104,6 +111,14 @@ def choose_step(workdir: UPath, step: int | None) -> int:
 
 def has_part(workdir: UPath, step: int, name: str) -> bool:
     return (workdir / "checkpoints" / str(step) / name).exists()
+
+
+def read_progress(workdir: UPath, step: int) -> dict[str, Any]:
+    """Older checkpoints have none. Only metrics depend on it, so a damaged one must not keep a run from resuming."""
+    try:
+        return read_json_object(workdir / "checkpoints" / str(step) / _PROGRESS)
+    except UsageError:
+        return {}
 
 
 def set_aside(workdir: UPath, step: int) -> UPath:

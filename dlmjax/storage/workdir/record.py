@@ -11,12 +11,13 @@ from dlmjax.core.errors import UsageError
 from dlmjax.core.paths import read_json, write_json
 from dlmjax.core.patterns import Pattern
 from dlmjax.data.corpora import StoredSelection
+from dlmjax.data.order import Order
 from dlmjax.data.tokenizer import Tokenizer
 from dlmjax.models.config import ModelConfig
 from dlmjax.processes.choice import StoredProcess, implied_process
 from dlmjax.storage.workdir.stored_process import store_process
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 
 _OWN_FILES = ("config.json", "tokenizer.json", "tokenizer_config.json", "metrics.jsonl", "checkpoints")
 # Stands in for run.json while a new run's files are being written.
@@ -32,6 +33,25 @@ class OwnPart:
     """A checksum of its arrays' names and shapes."""
     program: str
     """A checksum of what it computes."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Pace:
+    """Where a run begins, and how far each step takes it. Only a fork begins anywhere but at 0."""
+
+    first_step: int
+    first_row: int
+    tokens_before: int
+    batch_size: int
+    seq_len: int
+
+    def row_at(self, step: int) -> int:
+        """Returns how many rows of the stream the steps up to this one take."""
+        return self.first_row + (step - self.first_step) * self.batch_size
+
+    def tokens_at(self, step: int) -> int:
+        """Counts those rows' tokens, padding included."""
+        return self.tokens_before + (step - self.first_step) * self.batch_size * self.seq_len
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -52,6 +72,12 @@ class RunRecord:
     first_step: int = 0
     first_row: int = 0
     """Where in the stream of rows `first_step` starts. Only a fork starts anywhere but at 0."""
+    tokens_before: int | None = None
+    """Of the steps up to `first_step`. Formats 1 and 2 did not record it, or the next three."""
+    order: Order | None = None
+    training: tuple[StoredSelection, ...] = ()
+    names: tuple[str, ...] = ()
+    """Of the training sources."""
     hub_config: dict[str, Any] | None = None
     """The config.json of the published model that the weights come from, for `export`."""
     provenance: dict[str, Any] | None = None
@@ -69,8 +95,11 @@ class RunRecord:
     def stored_process(self) -> StoredProcess:
         return self.process or store_process(implied_process(self.pattern, self.model.latent))
 
-    def row_at(self, step: int) -> int:
-        return self.first_row + (step - self.first_step) * self.config["train"]["batch_size"]
+    @property
+    def pace(self) -> Pace:
+        seq_len = self.config["data"]["seq_len"]
+        tokens = self.first_row * seq_len if self.tokens_before is None else self.tokens_before
+        return Pace(self.first_step, self.first_row, tokens, self.config["train"]["batch_size"], seq_len)
 
 
 def is_workdir(path: UPath) -> bool:

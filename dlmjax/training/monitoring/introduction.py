@@ -3,36 +3,33 @@
 from pathlib import Path
 
 import jax
+from jax.sharding import AbstractMesh
 
 from dlmjax.data.preview import describe_example, describe_fields
 from dlmjax.display.console import Terminal
 from dlmjax.models.lora import without_adapters
 from dlmjax.models.params import count_params
 from dlmjax.parallel import hosts
+from dlmjax.training.monitoring.data_summary import describe_data
 from dlmjax.training.setup.objective_choice import ignored_objective_keys
 from dlmjax.training.setup.run import Run
 
 
-def introduce(run: Run, terminal: Terminal) -> None:
+def introduce(run: Run, terminal: Terminal, cluster: AbstractMesh | None = None) -> None:
+    """A dry run may be for a `cluster` that is elsewhere."""
     settings = run.settings
-    mesh = run.program.mesh
+    mesh = run.program.mesh if cluster is None else cluster
     model = run.record.model
     axes = " x ".join(f"{axis} {size}" for axis, size in mesh.shape.items() if size > 1)
-    devices = f"{mesh.size} of {jax.device_count()}" if mesh.size < jax.device_count() else mesh.size
-    of_hosts = f" of {hosts.count()} hosts" if hosts.count() > 1 else ""
-    tokens = sum(rows.tokens for rows in run.corpora.train)
-    epochs = settings.train.steps * settings.train.batch_size / sum(map(len, run.corpora.train))
+    devices = _own_devices(mesh.size) if cluster is None else f"{mesh.size} device(s) of a cluster"
     # A notebook's output gets shared, so it should not name its author's folders.
     place = str(run.workdir).removeprefix(f"{Path.cwd()}/") if terminal.in_notebook else run.workdir
     terminal.say(
         f"Training {count_params(model):,} parameters with the {settings.objective.name} objective "
-        f"({run.record.pattern.attention} attention) on {devices} {jax.default_backend()} device(s)"
-        f"{of_hosts}{f' ({axes})' if axes else ''}, in {place}"
+        f"({run.record.pattern.attention} attention) on {devices}{f' ({axes})' if axes else ''}, in {place}"
     )
-    terminal.say(
-        f"{settings.train.steps:,} steps of {settings.train.batch_size} x {settings.data.seq_len} tokens: "
-        f"{epochs:.3g} epoch(s) of {tokens:,} tokens, with a vocabulary of {run.tokenizer.vocab_size:,}"
-    )
+    for line in describe_data(run):
+        terminal.say(line)
     for line in describe_fields([manifest for part in run.corpora.selections for manifest in part.store.manifests]):
         terminal.say(line)
     row = next(rows[0] for rows in run.corpora.train if len(rows))
@@ -64,3 +61,9 @@ def introduce(run: Run, terminal: Terminal) -> None:
     if model.lora:
         adapters = count_params(model) - count_params(without_adapters(model))
         terminal.say(f"LoRA trains {adapters:,} of those parameters, and freezes the rest.")
+
+
+def _own_devices(count: int) -> str:
+    used = f"{count} of {jax.device_count()}" if count < jax.device_count() else count
+    of_hosts = f" of {hosts.count()} hosts" if hosts.count() > 1 else ""
+    return f"{used} {jax.default_backend()} device(s){of_hosts}"

@@ -1,26 +1,33 @@
 """Reads each step's metrics, one step late so that the device never waits, and shows and logs them."""
 
 import contextlib
+import math
 import time
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
 
-from dlmjax.config.settings import Settings
 from dlmjax.core.errors import TrainingDiverged, UsageError
 from dlmjax.core.types import Terms
 from dlmjax.display.console import clock
 from dlmjax.display.curve import Curve
 from dlmjax.parallel import hosts
 from dlmjax.parallel.transfer import fetch
+from dlmjax.storage.workdir.checkpoints import read_progress
 from dlmjax.storage.workdir.metrics import MetricsSink, MetricsWriter
 from dlmjax.storage.workdir.wandb_run import WandbRun
-from dlmjax.training.monitoring.utilization import Utilization
+from dlmjax.training import source_losses
+from dlmjax.training.monitoring.utilization import find_utilization
+from dlmjax.training.monitoring.window import Progress, Window
+from dlmjax.training.resources import peak_memory
 from dlmjax.training.setup.run import Run
 
 _SHOWN_TERMS = {"loss": "loss", "ar_loss": "ar", "diffusion_loss": "diff", "mse_loss": "mse", "ctc_loss": "ctc"}
 _SMOOTHING = 0.1
+_TIMED = ("steps", "tokens", "scored_tokens", "seconds", "input_wait", "checkpoint_stall")
+# Callbacks had these names first.
+_YIELDING = ("param_norm", "update_norm", "total_tokens")
 
 
 def is_due(step: int, every: int, last_step: int) -> bool:
@@ -41,12 +48,13 @@ def open_metrics(run: Run) -> Iterator[MetricsSink]:
 
 
 class Monitor:
-    def __init__(
-        self, settings: Settings, writer: MetricsSink, utilization: Utilization | None, say: Callable[[str], None]
-    ) -> None:
-        self._settings = settings
+    def __init__(self, run: Run, writer: MetricsSink, say: Callable[[str], None]) -> None:
+        self._settings = run.settings
+        self._pace = run.record.pace
+        self._names = run.corpora.names
+        self._devices = run.program.mesh.local_devices
         self._writer = writer
-        self._utilization = utilization
+        self._utilization = find_utilization(run)
         self._say = say
         self._show: Callable[[float | None, str], None] | None = None
         self._curve = Curve()
@@ -55,12 +63,27 @@ class Monitor:
         self._pending: tuple[int, Terms] | None = None
         self._smooth: dict[str, float] = {}
         self._last_time: float | None = None
-        self._since_line = dict.fromkeys(("tokens", "scored_tokens", "seconds", "input_wait", "checkpoint_stall"), 0.0)
+        self._since_line = dict.fromkeys(_TIMED, 0.0)
+        earlier = Progress.restored(read_progress(run.workdir, run.first_step) if run.is_resumed else {})
+        self._window = earlier.window
+        self._began_at = time.perf_counter() - earlier.wall_seconds
         self.skipped_in_a_row = 0
+
+    @property
+    def progress(self) -> dict[str, Any]:
+        """What a checkpoint keeps for the lines after it."""
+        return Progress(window=self._window, wall_seconds=time.perf_counter() - self._began_at).model_dump()
 
     def submit(self, step: int, metrics: Terms) -> None:
         self.catch_up()
         self._pending = step, metrics
+
+    def submit_skipped(self, step: int) -> None:
+        """Records a step of `train.skip_steps`, whatever `log.every` is."""
+        self.catch_up()
+        self.latest = {"step": step, "loss": math.nan, "skipped_batch": True}
+        self._writer.write(step, {"skipped_batch": True})
+        self.skip_time()
 
     def catch_up(self) -> None:
         """Waits for the last step that was submitted, and handles it."""
@@ -68,14 +91,20 @@ class Monitor:
             return
         step, arrays = self._pending
         self._pending = None
-        metrics = {name: value.item() for name, value in fetch(arrays).items()}
+        metrics = {name: value.tolist() for name, value in fetch(arrays).items()}
+        metrics.setdefault("total_tokens", self._pace.tokens_at(step))
         self.skipped_in_a_row = metrics.pop("skipped_in_a_row")
+        by_source = metrics.pop(source_losses.LOSSES, ()), metrics.pop(source_losses.TOKENS, ())
+        if not self.skipped_in_a_row:  # Such a step is told of below, and would leave no mean to give.
+            self._window.add_step(step, metrics)
+            for name, nats, tokens in zip(self._names, *by_source, strict=False):
+                self._window.add_source(name, nats, tokens)
         self.latest = {"step": step, **metrics}
         self._track(metrics)
         train = self._settings.train
-        if is_due(step, self._settings.log.every, train.steps):
-            self._writer.write(step, {"loss": metrics["loss"], **metrics, **self._timings(metrics)})
-            self._since_line = dict.fromkeys(self._since_line, 0.0)
+        every = self._settings.log.every
+        if is_due(step, every, train.steps) or (every and train.skips(step + 1)):
+            self._write_line(step, metrics)
         if self._show:
             self._show(step / train.steps, self._status(step))
         self._curve.add(step, metrics)
@@ -105,7 +134,7 @@ class Monitor:
                 f"A callback returned {returned!r:.60}. Return a dict of metrics, or None; trainer.stop() ends the run."
             )
         for name, value in returned.items():
-            if not isinstance(name, str) or name in self.latest:
+            if not isinstance(name, str) or (name in self.latest and name not in _YIELDING):
                 raise UsageError(f"A callback's metric cannot be named {name!r}, which is taken or no text. Rename it.")
             if np.ndim(value) or np.asarray(value).dtype == object:
                 raise UsageError(f"A callback's metric {name} must be one number or text; got {value!r:.60}.")
@@ -145,10 +174,22 @@ class Monitor:
         yield
         self._since_line["checkpoint_stall"] += time.perf_counter() - start
 
+    def _write_line(self, step: int, metrics: dict[str, float]) -> None:
+        line = {"loss": metrics["loss"], **metrics}
+        for name, value in (self._window.metrics() | self._timings(metrics)).items():
+            line.setdefault(name, value)  # An objective's own term keeps its name.
+        self._writer.write(step, line)
+        self._window = Window()
+        self._since_line = dict.fromkeys(_TIMED, 0.0)
+
     def _timings(self, metrics: dict[str, float]) -> dict[str, float]:
         sums = self._since_line
-        timings = {}
+        timings = {
+            "wall_seconds": time.perf_counter() - self._began_at,
+            "peak_memory_bytes": peak_memory(self._devices),
+        }
         if sums["seconds"]:
+            timings["step_seconds"] = sums["seconds"] / sums["steps"]
             timings["tokens_per_second"] = sums["tokens"] / sums["seconds"]
             if self._utilization and "scored_tokens" in metrics:
                 timings["utilization"] = self._utilization(sums["tokens"], sums["scored_tokens"], sums["seconds"])
@@ -158,6 +199,7 @@ class Monitor:
         now = time.perf_counter()
         fresh = {} if self.skipped_in_a_row else {name: metrics[name] for name in _SHOWN_TERMS if name in metrics}
         if self._last_time is not None:  # The first step's time is its compilation's.
+            self._since_line["steps"] += 1
             self._since_line["tokens"] += metrics["tokens"]
             self._since_line["scored_tokens"] += metrics.get("scored_tokens", 0)
             self._since_line["seconds"] += now - self._last_time

@@ -33,7 +33,8 @@ def find_utilization(run: Run) -> Utilization | None:
     if peak is None or program.model.classifier or "model" in run.record.own:
         return None
     rows = settings.train.batch_size
-    batch = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct((rows, *leaf.shape), leaf.dtype), run.stream[0])
+    row = run.stream[run.record.first_row]
+    batch = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct((rows, *leaf.shape), leaf.dtype), row)
     inputs = jax.eval_shape(program.corrupt, batch, 0, program.abstract_state.objective).inputs
     passes = 1 if settings.objective.penalty.weight is None else 2
     return Utilization(

@@ -1,8 +1,11 @@
 """What a run does at each `eval.every`: a score on validation data, and a few samples."""
 
+import contextlib
 import dataclasses
 from typing import Any
 
+from dlmjax.core.errors import UsageError
+from dlmjax.data.rows import Rows
 from dlmjax.evaluation.held_out import held_out_scores
 from dlmjax.inference.language_model import LanguageModel
 from dlmjax.models.lora import with_part
@@ -19,12 +22,15 @@ class Validation:
     summary: str
     """Empty if the model's process has no score."""
     metrics: dict[str, Any]
+    by_source: str = ""
+    """Each source's main figure, if there are several."""
 
 
 class Validator:
     def __init__(self, run: Run) -> None:
         self._run = run
         self._settings = run.settings.eval
+        self._batch_size = run.settings.train.batch_size // run.settings.train.microbatches
         self._context = run.record.model.context_length
         self._prompts = self._choose_prompts() if self._settings.samples and run.process.has_sampler else []
 
@@ -36,18 +42,37 @@ class Validator:
             averaged = self._score(self._run.model(with_part(state.params, state.ema), step))
             main = next(iter(averaged.metrics))
             values[f"valid/ema_{main}"] = averaged.metrics[main]
+        mains = []
+        for source, metrics in self._scores_by_source(model).items() if scores.metrics else ():
+            values |= {f"valid/{source}/{name}": value for name, value in metrics.items()}
+            mains.append(f"{source} {next(iter(metrics.values())):.3f}")
         if self._prompts:
             values["samples"] = self._samples(self._run.model(self._run.decoded_params(state), step))
             writer.write_texts(step, [sample["prompt"] + sample["text"] for sample in values["samples"]])
         if values:
             writer.write(step, values)
-        return Validation(scores.summary, values)
+        return Validation(scores.summary, values, ", ".join(mains))
 
     def _score(self, model: LanguageModel) -> Scores:
-        train = self._run.settings.train
-        batch_size = train.batch_size // train.microbatches
-        scores = held_out_scores(model, self._run.corpora.valid, max_rows=self._settings.rows, batch_size=batch_size)
-        return scores or Scores({}, {}, "")
+        return self._score_rows(model, self._run.corpora.valid, self._settings.rows)
+
+    def _score_rows(self, model: LanguageModel, rows: Rows, count: int) -> Scores:
+        return held_out_scores(model, rows, max_rows=count, batch_size=self._batch_size) or Scores({}, {}, "")
+
+    def _scores_by_source(self, model: LanguageModel) -> dict[str, dict[str, Any]]:
+        """Each has an even share of `eval.rows`, as a small source may have none in the pooled sample."""
+        corpora = self._run.corpora
+        if len(corpora.held_out_rows) < 2 or not self._run.settings.log.by_source:
+            return {}
+        share = -(-self._settings.rows // len(corpora.held_out_rows))
+        count = max(share, min(self._batch_size, self._settings.rows))
+        found = {}
+        for source, rows in zip(corpora.held_out_names, corpora.held_out_rows, strict=True):
+            with contextlib.suppress(UsageError):  # A tiny source may hold out nothing that can be scored.
+                metrics = self._score_rows(model, rows, count).metrics if len(rows) else {}
+                if metrics:
+                    found[source] = {name: value for name, value in metrics.items() if "/" not in name}
+        return found
 
     def _samples(self, model: LanguageModel) -> list[dict[str, str]]:
         room = self._context - max(map(len, self._prompts))

@@ -34,6 +34,9 @@ class Vocabulary(Protocol):
     def mask_id(self) -> int: ...
 
     @property
+    def eos_id(self) -> int: ...
+
+    @property
     def slack_id(self) -> int | None: ...
 
 
@@ -43,6 +46,11 @@ class BareVocabulary(NamedTuple):
     vocab_size: int
     mask_id: int
     slack_id: int | None = None
+
+    @property
+    def eos_id(self) -> int:
+        """Which id it is changes no shape."""
+        return max(1, self.vocab_size - 2)
 
 
 def build_mesh(settings: Settings) -> Mesh:
@@ -187,6 +195,10 @@ def check_divisible(config: ModelConfig, mesh: Mesh | AbstractMesh) -> None:
             raise UsageError(f"mesh.{axis}={mesh.shape[axis]} does not divide model.{key}={size}. Change one of them.")
 
 
+def context_of(vocabulary: Vocabulary, model: ModelConfig) -> Context:
+    return Context(vocabulary.mask_id, vocabulary.eos_id, vocabulary.vocab_size, slack_id=model.slack_id)
+
+
 def build_program(
     settings: Settings,
     model: ModelConfig,
@@ -210,6 +222,8 @@ def build_program(
         ema_decay=settings.optimizer.ema_decay,
         bias_rate=settings.balance.bias_rate,
         balance_weight=settings.balance.loss_weight,
+        sources=len(settings.data.train) if settings.log.by_source else 0,
+        norms_by_layer=settings.log.norms_by_layer,
     )
     if optimizer is None:
         return program

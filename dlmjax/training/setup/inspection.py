@@ -14,10 +14,12 @@ from dlmjax.core.types import Batch, View
 from dlmjax.models.params import bind
 from dlmjax.processes import Process
 from dlmjax.processes.choice import observed_process
+from dlmjax.training import source_losses
 from dlmjax.training.step import StepProgram, TrainState
 
 _RESERVED_TERMS = {"step", "grad_norm", "learning_rate", "tokens", "skipped_steps", "skipped_in_a_row"}
 _RESERVED_TERMS |= {"tokens_per_second", "utilization", "input_wait_seconds", "checkpoint_stall_seconds"}
+_RESERVED_TERMS |= {source_losses.LOSSES, source_losses.TOKENS}
 _ROWS_TO_INSPECT = 4
 
 

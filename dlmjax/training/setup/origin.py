@@ -15,7 +15,7 @@ from dlmjax.core.paths import as_path
 from dlmjax.models.lora import trained_part
 from dlmjax.parallel import hosts
 from dlmjax.storage.workdir.checkpoints import choose_step, has_part, restore_part, saved_steps
-from dlmjax.storage.workdir.record import RunRecord, read_record
+from dlmjax.storage.workdir.record import Pace, RunRecord, read_record
 from dlmjax.training.setup import resume
 from dlmjax.training.setup.build import architecture
 from dlmjax.training.step import StepProgram, TrainState
@@ -37,11 +37,6 @@ class Origin:
         changes = resume.differences(architecture(self.record.model), wanted)
         changes += resume.differences({"optimizer.name": self._settings.optimizer.name}, resume.fixed_keys(settings))
         resume.refuse_changes(self.workdir, "another model or optimizer", changes, forking=True)
-        if settings.train.steps < self.step + (self.kind == "fork"):
-            raise UsageError(
-                f"train.steps={settings.train.steps}, but {self.workdir} is already at step {self.step}. "
-                "Steps count from the start of training: raise train.steps."
-            )
 
     def describe(self, settings: Settings) -> list[str]:
         start = (
@@ -81,12 +76,26 @@ class Origin:
         return stored_settings(self.record.config)
 
 
+def pace_of(settings: Settings, origin: Origin | None) -> Pace:
+    size = settings.train.batch_size, settings.data.seq_len
+    if origin is None:
+        return Pace(0, 0, 0, *size)
+    earlier = origin.record.pace
+    if origin.kind == "resume":
+        return earlier
+    return Pace(origin.step, earlier.row_at(origin.step), earlier.tokens_at(origin.step), *size)
+
+
 def find_origin(settings: Settings, workdir: UPath, stored: RunRecord | None) -> Origin | None:
     """A run's own checkpoint comes first, so the line that started a fork also resumes it."""
-    if settings.from_step is not None and not (settings.init_from or settings.fork_from):
-        raise UsageError("from_step chooses a checkpoint of init_from or fork_from, and neither is set.")
     if stored and (steps := saved_steps(workdir)):
         return Origin("resume", workdir, stored, steps[-1])
+    return find_parent(settings)
+
+
+def find_parent(settings: Settings) -> Origin | None:
+    if settings.from_step is not None and not (settings.init_from or settings.fork_from):
+        raise UsageError("from_step chooses a checkpoint of init_from or fork_from, and neither is set.")
     if settings.fork_from:
         path = as_path(settings.fork_from)
         parent = read_record(path)

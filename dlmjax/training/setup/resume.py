@@ -45,6 +45,7 @@ def resumed_settings(workdir: UPath, record: RunRecord, now: Settings, report: C
     began = _values(stored, Binds.START)
     # A resumed run may leave out where it began, but cannot claim to have begun elsewhere.
     now = with_values(now, {key: began[key] for key, value in _values(now, Binds.START).items() if value is None})
+    now = _with_own_past(stored, now)
     values = _values(now)
     kept = {key: value for key, value in _left_to_defaults(record, stored, now).items() if value != values[key]}
     now = with_values(now, kept)
@@ -52,7 +53,7 @@ def resumed_settings(workdir: UPath, record: RunRecord, now: Settings, report: C
     if kept:
         listed = ", ".join(f"{key}={value} (now {values[key]})" for key, value in kept.items())
         report(f"Keeping this run's values over new defaults: {listed}. Set a key to change it.")
-    return _with_same_warmup(stored, now)
+    return now if now.train.has_budget else with_same_warmup(stored, now)  # A budget's steps are not known yet.
 
 
 def forked_settings(parent: RunRecord, now: Settings, report: Callable[[str], None]) -> Settings:
@@ -109,12 +110,21 @@ def _left_to_defaults(record: RunRecord, stored: Settings, now: Settings) -> dic
     if then["preset"] != preset:
         return {}
     given = {*then["set"], *now.provenance.get("set", values)}
+    if now.train.has_budget:
+        given.add("train.steps")
     if record.inherited:  # The stored keys describe the model that it began from.
         given |= {key for key in _values(stored, Binds.WEIGHTS) if key.startswith("model.")}
     return {key: value for key, value in values.items() if key not in given}
 
 
-def _with_same_warmup(stored: Settings, now: Settings) -> Settings:
+def _with_own_past(stored: Settings, now: Settings) -> Settings:
+    """Stages and skips that were added on the way stay, so that the command which began the run still resumes it."""
+    given = now.provenance.get("set", _values(now))
+    kept = {key: value for key, value in _values(stored, Binds.PAST).items() if value and key not in given}
+    return _as_set(now, kept) if kept else now
+
+
+def with_same_warmup(stored: Settings, now: Settings) -> Settings:
     """A short run cuts its warm-up short. On a constant schedule, more steps must not start that again."""
     old, new = stored.optimizer, now.optimizer
     end = _schedule_end(stored)
@@ -122,8 +132,12 @@ def _with_same_warmup(stored: Settings, now: Settings) -> Settings:
     if not is_same or new.schedule_steps or new.warmup_steps <= end or now.train.steps <= end:
         return now
     # Recorded as set, so that it is not kept for a schedule that the user chooses later.
-    provenance = now.provenance | {"set": sorted({*now.provenance.get("set", ()), "optimizer.schedule_steps"})}
-    return with_values(now, {"optimizer.schedule_steps": end}).model_copy(update={"provenance": provenance})
+    return _as_set(now, {"optimizer.schedule_steps": end})
+
+
+def _as_set(settings: Settings, values: Mapping[str, Any]) -> Settings:
+    provenance = settings.provenance | {"set": sorted({*settings.provenance.get("set", ()), *values})}
+    return with_values(settings, values).model_copy(update={"provenance": provenance})
 
 
 def _schedule_end(settings: Settings) -> int:

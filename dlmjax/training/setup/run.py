@@ -3,24 +3,25 @@
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import grain
 import jax
 import numpy as np
+from jax.sharding import Mesh
 from upath import UPath
 
 import dlmjax
-from dlmjax.config.parsing import flatten, stored_settings, with_values
+from dlmjax.config.parsing import flatten, stored_settings
 from dlmjax.config.settings import Settings
 from dlmjax.core.errors import UsageError
 from dlmjax.core.paths import as_path
-from dlmjax.core.types import Batch, Context
+from dlmjax.core.types import Batch
 from dlmjax.data.corpora import Corpora, Report, find_sources, open_corpora, store_selection
 from dlmjax.data.labels import read_labels
-from dlmjax.data.pipeline import row_stream
+from dlmjax.data.order import Order
+from dlmjax.data.pipeline import OrderedRows, batch_at
 from dlmjax.data.selection import first_tokens
-from dlmjax.data.sharing import shared_tokenizer
 from dlmjax.data.splits import PrefixSampler
 from dlmjax.data.store import READER_VERSION
 from dlmjax.data.tokenizer import Tokenizer
@@ -30,10 +31,9 @@ from dlmjax.inference.loading import language_model
 from dlmjax.models.lora import merged_like, with_part
 from dlmjax.models.own import Copier
 from dlmjax.models.params import Params
-from dlmjax.objectives import Objective
 from dlmjax.parallel import hosts
 from dlmjax.processes import Process
-from dlmjax.processes.choice import Absent, implied_process
+from dlmjax.processes.choice import Absent
 from dlmjax.storage.finding import describe_run, shared_model
 from dlmjax.storage.stored_model import StoredModel
 from dlmjax.storage.workdir.checkpoints import saved_steps
@@ -42,13 +42,27 @@ from dlmjax.storage.workdir.sharing import check_shared
 from dlmjax.storage.workdir.stored_process import store_process
 from dlmjax.storage.workdir.wandb_run import check_installed
 from dlmjax.training.setup import build, resume
+from dlmjax.training.setup.budget import with_steps
 from dlmjax.training.setup.inspection import check_protocol, infer_decoding
 from dlmjax.training.setup.objective_choice import build_objective
-from dlmjax.training.setup.origin import Origin, find_origin
+from dlmjax.training.setup.ordering import choose_order
+from dlmjax.training.setup.origin import Origin, find_origin, pace_of
 from dlmjax.training.setup.own import Own, compare_parts, describe_network, describe_optimizer
-from dlmjax.training.setup.tokenizer_choice import run_tokenizer
+from dlmjax.training.setup.skipping import check_skips
+from dlmjax.training.setup.start import FindModel, completed_settings, expected_process, find_start, resumed_settings
 from dlmjax.training.step import StepProgram, TrainState
 
+
+@dataclasses.dataclass(frozen=True)
+class Site:
+    """What setting up takes from the machine that it runs on. A dry run brings stand-ins."""
+
+    mesh: Callable[[Settings], Mesh] = build.build_mesh
+    cache: Callable[[UPath], UPath] = as_path
+    find_model: FindModel = shared_model
+
+
+_HERE = Site()
 _NONE_OWN = Own()
 
 
@@ -62,6 +76,7 @@ class Run:
     """`init_from`, until the run has a checkpoint of its own."""
     tokenizer: Tokenizer
     corpora: Corpora
+    order: Order
     stream: grain.MapDataset[Batch]
     program: StepProgram
     process: Process
@@ -86,7 +101,7 @@ class Run:
         return with_part(state.params, state.ema) if is_averaged and state.ema else state.params
 
     def first_batch(self) -> Batch:
-        return self.stream.batch(self.settings.train.batch_size)[0]
+        return batch_at(self.stream, self.record.first_row, self.settings.train.batch_size)
 
     def first_state(self) -> TrainState:
         program = self.program
@@ -102,7 +117,7 @@ class Run:
         return program.init()
 
 
-def set_up(settings: Settings, workdir: UPath, report: Report, own: Own = _NONE_OWN) -> Run:
+def set_up(settings: Settings, workdir: UPath, report: Report, own: Own = _NONE_OWN, site: Site = _HERE) -> Run:
     """Checks the settings, prepares the data, and returns the run. It writes nothing but that data."""
     versions = {"dlmjax": dlmjax.__version__, "jax": jax.__version__}
     hosts.require_same(flatten(settings.model_dump(mode="json")) | versions)
@@ -110,51 +125,33 @@ def set_up(settings: Settings, workdir: UPath, report: Report, own: Own = _NONE_
     stored = read_record(workdir) if is_workdir(workdir) and saved_steps(workdir) else None
     if stored is None:
         check_unused(workdir)
-        if settings.fork_from:
-            settings = resume.forked_settings(read_record(as_path(settings.fork_from)), settings, report)
+        settings = completed_settings(settings, report)
     else:
-        settings = resume.resumed_settings(workdir, stored, settings, report)
-    if settings.decoding.weights == "ema" and not settings.optimizer.ema_decay:
-        settings = with_values(settings, {"decoding.weights": "raw"})
-        report(
-            "Note: optimizer.ema_decay is 0, so the model will decode with its raw weights, and not decoding.weights."
-        )
+        settings = resumed_settings(workdir, stored, settings, report)
     check_installed(settings.log.wandb)
-    mesh = build.build_mesh(settings)
+    mesh = site.mesh(settings)
     hosts.require_every_device(mesh)
     objective = build_objective(settings.objective)
-    process = _expected_process(objective, stored)
+    process = expected_process(objective, stored)
     prefixes = PrefixSampler(**settings.data.prefix.model_dump())
     check_shared(workdir)
     hosts.require_same({"the workdir's checkpoints": saved_steps(workdir)} if hosts.count() > 1 else {})
 
     # Where the weights and the tokenizer come from.
     origin = find_origin(settings, workdir, stored)
-    earlier = origin.record if origin else None
     find = functools.partial(find_sources, settings.data, train=own.data, valid=own.valid)
-    train_sources, valid_sources = hosts.from_leader(lambda: find(report), lambda _: None, lambda _: ([], []))
-    source = None
-    if settings.init_from and not origin:
-        source = shared_model(settings.init_from, settings.from_step).supplied(network=own.network)
-    data_tokenizer = shared_tokenizer(
-        lambda: run_tokenizer(settings, origin.workdir if origin else None, stored, source, train_sources, report)
-    )
-    tokenizer = data_tokenizer.with_slack() if objective.uses_slack else data_tokenizer
-
-    # A run that began from another model keeps its architecture, in its forks too, whatever the model keys say.
-    inherited = earlier.model if earlier and earlier.inherited else None
-    if source:
-        inherited = source.config
+    sources = hosts.from_leader(lambda: find(report), lambda _: None, lambda _: ([], []))
+    start = find_start(settings, origin, sources[0], objective, report, own.network, site.find_model)
+    tokenizer = start.tokenizer
     labels = None
     if settings.objective.name == "classifier":  # Labels are not in the token store, so every host reads them.
         labels = read_labels(*find(lambda line: None), tokenizer)
 
-    def program_for(process: Process) -> StepProgram:
-        model = build.model_for(settings, tokenizer, objective, process, inherited, labels, own.network)
-        context = Context(tokenizer.mask_id, tokenizer.eos_id, tokenizer.vocab_size, slack_id=model.slack_id)
-        return build.build_program(settings, model, objective, context, mesh, own.optimizer)
+    def program_for(settings: Settings, process: Process) -> StepProgram:
+        model = build.model_for(settings, tokenizer, objective, process, start.inherited, labels, own.network)
+        return build.build_program(settings, model, objective, build.context_of(tokenizer, model), mesh, own.optimizer)
 
-    program = program_for(process)
+    program = program_for(settings, process)
     if not own.network:
         build.check_divisible(program.model, mesh)
     wanted = build.architecture(program.model) | {"data.tokenizer": tokenizer.fingerprint}
@@ -162,38 +159,37 @@ def set_up(settings: Settings, workdir: UPath, report: Report, own: Own = _NONE_
         _check_resumable(workdir, stored, settings, wanted)
     if origin:
         origin.check(settings, wanted)
+        check_skips(settings, origin)
     parts = {"optimizer": describe_optimizer(program)} if own.optimizer else {}
 
+    # The data, their order, and how much of them is read.
     cache = as_path(settings.data.cache_dir) if settings.data.cache_dir else workdir / "stores"
+    cache = site.cache(cache)
     # A cache_dir may be shared with other runs, so nothing is ever removed from one.
     own_cache = stored and not settings.data.cache_dir and hosts.is_leader()
     reader = stored.reader if stored else READER_VERSION
     with _new_entries_removed_on_error(cache) if own_cache else contextlib.nullcontext():
-        corpora = open_corpora(
-            settings.data, train_sources, valid_sources, data_tokenizer, cache, report, labels, reader
-        )
+        corpora = open_corpora(settings.data, *sources, start.data_tokenizer, cache, report, labels, reader)
         if stored and corpora.fingerprint != stored.data:
-            name = "the data that was given" if own.data else ", ".join(stored.config["data"]["train"])
-            change = f"data.train: the tokens to train on are not those of {name} as it was, less any held out"
-            if reader < READER_VERSION:
-                change += (
-                    f". An earlier dlmjax read it, and may have left fields out: restore the run's tokens in {cache}, "
-                    "or name only the fields that were read with data.prompt_field and data.response_field"
-                )
-            resume.refuse_changes(workdir, "other data", [change])
+            _refuse_other_data(workdir, stored, own)
+        order = choose_order(settings, corpora, origin, report)
+        settings = with_steps(settings, origin, report, (corpora, order))
     is_all_pairs = all(part.store.pairs for part in corpora.selections)
     build.check_room_for_slack(settings, objective, is_all_pairs)
-    stream = row_stream(corpora.train, settings.data.weights, prefixes, settings.seed)
+    stream = OrderedRows(corpora.train, order).stream(prefixes, settings.seed)
+    pace = pace_of(settings, origin)
+    if settings.train.has_budget:  # The schedule's end is known only now.
+        program = program_for(settings, process)
 
     # The user's code is tried on a batch.
     pattern = objective.pattern
     if pattern is None or settings.objective.name == "custom" or own.network:
-        batch = stream.batch(settings.train.batch_size)[0]
+        batch = batch_at(stream, pace.first_row, pace.batch_size)
         with jax.set_mesh(mesh):
             check_protocol(program, batch)
         pattern, process = infer_decoding(program, batch)  # Off the mesh, so that each host sees every row.
         if not origin:
-            program = program_for(process)
+            program = program_for(settings, process)
         if own.network or (objective.process and process.network):
             parts["model"] = describe_network(program, batch)
     if origin:
@@ -202,12 +198,9 @@ def set_up(settings: Settings, workdir: UPath, report: Report, own: Own = _NONE_
     if stored and stored.process and stored.process not in (store_process(process), store_process(Absent())):
         resume.refuse_changes(workdir, "another process", [f"{stored.process} there, {store_process(process)} here"])
 
-    if inherited:
+    if start.inherited:
         settings = build.with_model_keys(settings, program.model)
-    first_step, first_row = (stored.first_step, stored.first_row) if stored else (0, 0)
-    if origin and origin.kind == "fork":
-        first_step, first_row = origin.step, origin.record.row_at(origin.step)
-    parent = source or earlier
+    parent = origin.record if origin else start.source
     record = RunRecord(
         config=settings.model_dump(mode="json"),
         model=program.model,
@@ -220,22 +213,33 @@ def set_up(settings: Settings, workdir: UPath, report: Report, own: Own = _NONE_
         data=corpora.fingerprint,
         validation=tuple(store_selection(selection, workdir) for selection in corpora.held_out),
         first_tokens=first_tokens([selection.store for selection in corpora.selections]),
-        inherited=inherited is not None,
-        first_step=first_step,
-        first_row=first_row,
+        inherited=start.inherited is not None,
+        first_step=pace.first_step,
+        first_row=pace.first_row,
+        tokens_before=pace.tokens_before,
+        order=order,
+        training=tuple(store_selection(selection, workdir) for selection in corpora.selections),
+        names=tuple(corpora.names),
         provenance=settings.provenance,
         hub_config=dict(parent.hub_config) if parent and parent.hub_config else None,
     )
     hosts.require_same({"the tokenizer": record.tokenizer, "the data": record.data, "the model": repr(record.model)})
-    return Run(settings, workdir, record, origin, source, tokenizer, corpora, stream, program, process, own)
+    return Run(
+        settings, workdir, record, origin, start.source, tokenizer, corpora, order, stream, program, process, own
+    )
 
 
-def _expected_process(objective: Objective, stored: RunRecord | None) -> Process:
-    """What an objective leaves unsaid is settled once there is a batch to try it on."""
-    if objective.process is not None:
-        store_process(objective.process)  # One that cannot be recorded is refused now.
-        return objective.process
-    return implied_process(objective.pattern or (stored.pattern if stored else None), objective.latent)
+def _refuse_other_data(workdir: UPath, stored: RunRecord, own: Own) -> None:
+    data = stored.config["data"]
+    name = "the data that was given" if own.data else ", ".join(data["train"])
+    change = f"data.train: the tokens to train on are not those of {name} as it was, less any held out"
+    if stored.reader < READER_VERSION:
+        change += (
+            ". An earlier dlmjax read it, and may have left fields out: restore the run's tokens in "
+            f"{data['cache_dir'] or workdir / 'stores'}, or name only the fields that were read with "
+            "data.prompt_field and data.response_field"
+        )
+    resume.refuse_changes(workdir, "other data", [change])
 
 
 def _check_resumable(workdir: UPath, stored: RunRecord, settings: Settings, wanted: dict[str, object]) -> None:

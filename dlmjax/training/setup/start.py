@@ -1,0 +1,93 @@
+"""What a run takes from outside its config: an earlier run's keys, weights to start from, and the tokenizer.
+
+`train` and `plan` both resolve a config through this file.
+"""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from upath import UPath
+
+from dlmjax.config.parsing import with_values
+from dlmjax.config.settings import Settings
+from dlmjax.core.errors import UsageError
+from dlmjax.core.paths import as_path
+from dlmjax.data.corpora import Report
+from dlmjax.data.datasets import Source
+from dlmjax.data.sharing import shared_tokenizer
+from dlmjax.data.tokenizer import Tokenizer
+from dlmjax.models.config import ModelConfig
+from dlmjax.objectives import Objective
+from dlmjax.processes import Process
+from dlmjax.processes.choice import implied_process
+from dlmjax.storage.finding import shared_model
+from dlmjax.storage.stored_model import StoredModel
+from dlmjax.storage.workdir.record import RunRecord, read_record
+from dlmjax.storage.workdir.stored_process import store_process
+from dlmjax.training.setup import resume
+from dlmjax.training.setup.origin import Origin
+from dlmjax.training.setup.tokenizer_choice import run_tokenizer
+
+FindModel = Callable[[str, int | None], StoredModel]
+
+
+@dataclasses.dataclass(frozen=True)
+class Start:
+    source: StoredModel | None
+    """`init_from`, until the run has a checkpoint of its own."""
+    inherited: ModelConfig | None
+    """A run that began from another model keeps its architecture, in its forks too, whatever the model keys say."""
+    data_tokenizer: Tokenizer
+    tokenizer: Tokenizer
+    """The model's, which may have a slack token too."""
+
+
+def completed_settings(settings: Settings, report: Report) -> Settings:
+    """Returns the settings that a new run goes by."""
+    if settings.fork_from:
+        settings = resume.forked_settings(read_record(as_path(settings.fork_from)), settings, report)
+    return checked_settings(settings, report)
+
+
+def resumed_settings(workdir: UPath, stored: RunRecord, settings: Settings, report: Report) -> Settings:
+    return checked_settings(resume.resumed_settings(workdir, stored, settings, report), report)
+
+
+def checked_settings(settings: Settings, report: Report) -> Settings:
+    if settings.train.tokens and settings.train.epochs:
+        raise UsageError("train.tokens and train.epochs each set the run's length. Unset one of them (None).")
+    if settings.decoding.weights == "ema" and not settings.optimizer.ema_decay:
+        report(
+            "Note: optimizer.ema_decay is 0, so the model will decode with its raw weights, and not decoding.weights."
+        )
+        return with_values(settings, {"decoding.weights": "raw"})
+    return settings
+
+
+def find_start(
+    settings: Settings,
+    origin: Origin | None,
+    sources: Sequence[Source],
+    objective: Objective,
+    report: Report,
+    network: Any = None,
+    find_model: FindModel = shared_model,
+) -> Start:
+    source = None
+    inherited = origin.record.model if origin and origin.record.inherited else None
+    if settings.init_from and not origin:
+        source = find_model(settings.init_from, settings.from_step).supplied(network=network)
+        inherited = source.config
+    earlier_run = origin.workdir if origin else None
+    stored = origin.record if origin and origin.kind == "resume" else None
+    tokenizer = shared_tokenizer(lambda: run_tokenizer(settings, earlier_run, stored, source, sources, report))
+    return Start(source, inherited, tokenizer, tokenizer.with_slack() if objective.uses_slack else tokenizer)
+
+
+def expected_process(objective: Objective, stored: RunRecord | None = None) -> Process:
+    """What an objective leaves unsaid is settled once there is a batch to try it on."""
+    if objective.process is not None:
+        store_process(objective.process)  # One that cannot be recorded is refused now.
+        return objective.process
+    return implied_process(objective.pattern or (stored.pattern if stored else None), objective.latent)

@@ -1,0 +1,66 @@
+"""Each source's part of a step's loss, from the step's one backward pass.
+
+A loss only returns its sum over rows. But it is linear in `view.weights`, so its slope in a factor on one source's
+weights is that source's part. The factor is 1 + a probe of zeros, which changes neither the loss nor the gradient.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float
+
+from dlmjax.core.types import Batch, Terms, View
+from dlmjax.objectives.base import weighted_cross_entropy
+from dlmjax.objectives.recipe import Loss, LossStage, Scoring
+
+LOSSES = "source_losses"
+"""Each source's nats in the batch. The step gives it and `TOKENS` as [sources], among its scalar metrics."""
+TOKENS = "source_tokens"
+
+Membership = Bool[Array, "B S"]
+
+
+def membership(batch: Batch, view: View, sources: int) -> Membership | None:
+    """Says which source each row has. None if there is only one, or if the view's rows are not the batch's."""
+    if sources < 2 or "source" not in (batch.extras or {}):
+        return None
+    if len(view.weights) != len(batch.tokens) or not jnp.issubdtype(view.weights.dtype, jnp.floating):
+        return None
+    return batch.extras["source"][:, None] == jnp.arange(sources)
+
+
+def probed_loss(
+    loss: Callable[[Any, View], Terms], model: Any, view: View, members: Membership, probe: Float[Array, " S"]
+) -> Terms:
+    by_row = jnp.where(members, probe, 0.0).sum(axis=1)
+    if loss is weighted_cross_entropy:
+        loss = Loss((LossStage("score", _score),))
+    if not isinstance(loss, Loss):
+        factors = (1 + by_row).reshape(-1, *[1] * (view.weights.ndim - 1)).astype(view.weights.dtype)
+        return loss(model, view._replace(weights=view.weights * factors))
+
+    # A slope in its weights costs the head a second pass, so where each token's loss is at hand it is used instead.
+    def add_probe(model: Any, scoring: Scoring) -> Scoring:
+        if scoring.nll is None:
+            return scoring
+        row_losses = jax.lax.stop_gradient(jnp.sum(scoring.view.weights * scoring.nll, axis=1))
+        return scoring._replace(terms=scoring.terms | {"loss": scoring.terms["loss"] + jnp.sum(by_row * row_losses)})
+
+    return Loss((*loss.stages, LossStage("probe", add_probe)))(model, view)
+
+
+def source_metrics(batch: Batch, members: Membership, parts: Float[Array, " S"]) -> Terms:
+    """The loss is a mean over the tokens outside prompts, so a source's part is scaled back up by their count."""
+    by_row = jnp.sum((batch.segments > 0) & ~batch.is_prompt, axis=1)
+    tokens = jnp.where(members, by_row[:, None], 0).sum(axis=0)
+    return {LOSSES: parts * tokens.sum(), TOKENS: tokens}
+
+
+def _score(model: Any, scoring: Scoring) -> Scoring:
+    """`weighted_cross_entropy`, as a stage that keeps each token's loss."""
+    view = scoring.view
+    hidden = model(view.inputs, view.positions, view.layout)
+    loss, nll = model.cross_entropy(hidden, view.targets, view.weights)
+    return scoring._replace(nll=nll, terms={"loss": loss, "scored_tokens": jnp.count_nonzero(view.weights)})
