@@ -6,8 +6,10 @@ import re
 from collections.abc import Callable
 from typing import Any, Literal
 
+from dlmjax.capacity.budget import Budget, count_budget
 from dlmjax.capacity.compiler import Compilation, compile_for_tpu
 from dlmjax.capacity.estimate import estimate_memory, estimate_traffic, resident_memory
+from dlmjax.capacity.givens import Givens, resolve
 from dlmjax.capacity.libtpu_process import require_libtpu, with_libtpu
 from dlmjax.capacity.proposals import Proposal, candidates, changed, narrower_mesh, usable_bytes
 from dlmjax.capacity.rehearsal import Rehearsal, rehearse
@@ -15,8 +17,6 @@ from dlmjax.capacity.topology import Topology, abstract_mesh, tpu_mesh
 from dlmjax.config.settings import Settings
 from dlmjax.kernels import grouped_matmul
 from dlmjax.kernels.attention import choose_kernel
-from dlmjax.models.flops import training_flops
-from dlmjax.models.params import count_params
 from dlmjax.parallel.target import target_platform
 
 Method = Literal["estimate", "compile", "full_effort"]
@@ -25,13 +25,12 @@ _COMPILES_FOR_A_PROPOSAL = 3
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Plan:
+class Plan(Budget):
     """docs/plans.md says what each field is. Bytes are those of one chip."""
 
     topology: str
     devices: int
     mesh: dict[str, int]
-    parameters: int
     estimate: bool
     memory: dict[str, int]
     bytes_per_device: int
@@ -41,9 +40,6 @@ class Plan:
     expert_kernel: str | None
     kernels: list[str]
     traffic: dict[str, int]
-    tokens_per_step: int
-    flops_per_step: float
-    steps: int
     utilization: float
     seconds_per_step: float
     days: float
@@ -64,19 +60,20 @@ def make_plan(
     report: Callable[[str], None] = lambda line: None,
 ) -> Plan:
     """Plans the run and, if it does not fit, looks for settings that do."""
+    settings, givens = resolve(settings, report)
     forced = narrower_mesh(settings, topology)
-    plan = measure(changed(settings, forced), topology, method, utilization, report)
+    plan = measure(changed(settings, forced), topology, method, utilization, report, givens)
     if forced:
         note = f"mesh.fsdp={settings.mesh.fsdp} needs more chips. The figures are for mesh.fsdp={forced['mesh.fsdp']}."
         proposal = Proposal(topology.name, forced, plan.bytes_per_device) if plan.fits else None
         plan = dataclasses.replace(plan, fits=False, warnings=[note, *plan.warnings], proposal=proposal)
     if plan.fits or plan.proposal:
         return plan
-    found = candidates(settings, topology, forced)
+    found = candidates(settings, topology, forced, givens)
     for _, (larger, changes) in zip(range(_COMPILES_FOR_A_PROPOSAL), found, strict=False):
         spelt = ", ".join(f"{key}={value}" for key, value in changes.items())
         report(f"It does not fit. Trying {larger.name} with {spelt or 'the same settings'}.")
-        trial = measure(changed(settings, changes), larger, method, utilization, report)
+        trial = measure(changed(settings, changes), larger, method, utilization, report, givens)
         if trial.fits:
             return dataclasses.replace(plan, proposal=Proposal(larger.name, changes, trial.bytes_per_device))
     return plan
@@ -88,41 +85,40 @@ def measure(
     method: Method = "compile",
     utilization: float = 0.4,
     report: Callable[[str], None] = lambda line: None,
+    givens: Givens | None = None,
 ) -> Plan:
     """Plans the run just as it is configured."""
+    if givens is None:
+        settings, givens = resolve(settings, report)
     if method == "estimate" or not topology.is_tpu:
-        return _measure(settings, topology, "estimate", utilization)
+        return _measure(settings, givens, topology, "estimate", utilization)
     require_libtpu()
     report(f"Compiling the step for {topology.name}. A large model takes a minute or more.")
-    return with_libtpu(functools.partial(_measure, settings, topology, method, utilization))
+    return with_libtpu(functools.partial(_measure, settings, givens, topology, method, utilization))
 
 
-def _measure(settings: Settings, topology: Topology, method: Method, utilization: float) -> Plan:
+def _measure(settings: Settings, givens: Givens, topology: Topology, method: Method, utilization: float) -> Plan:
     estimate = method == "estimate"
-    run = rehearse(settings, (abstract_mesh if estimate else tpu_mesh)(topology, settings.mesh.model_dump()))
+    run = rehearse(settings, (abstract_mesh if estimate else tpu_mesh)(topology, settings.mesh.model_dump()), givens)
     model = run.program.model
     platform = target_platform(run.program.mesh)
-    rows = settings.train.batch_size
     attention_kernel = choose_kernel(model.attention_kernel, platform)
-    flops = training_flops(model, rows * run.length, rows * run.scored_per_row(), run.length)
-    seconds = flops / (utilization * topology.devices * topology.chip.peak_flops)
+    budget = count_budget(run, givens.pace)
+    flops_per_second = utilization * topology.devices * topology.chip.peak_flops
     findings = _from_shapes(run, topology) if estimate else _from_compiler(run, topology, method == "full_effort")
     return Plan(
         topology=topology.name,
         devices=topology.devices,
         mesh=dict(run.program.mesh.shape),
-        parameters=count_params(model),
         estimate=estimate,
         bytes_per_device=sum(findings["memory"].values()),
         hbm_bytes=topology.chip.hbm_bytes,
         attention_kernel=attention_kernel,
         expert_kernel=grouped_matmul.KERNELS[platform] if model.experts else None,
-        tokens_per_step=rows * settings.data.seq_len,
-        flops_per_step=flops,
-        steps=settings.train.steps,
         utilization=utilization,
-        seconds_per_step=seconds,
-        days=settings.train.steps * seconds / 86_400,
+        seconds_per_step=budget.flops_per_step / flops_per_second,
+        days=budget.total_flops / flops_per_second / 86_400,
+        **vars(budget),
         **findings,
     )
 

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from dlmjax.capacity.estimate import estimate_memory
+from dlmjax.capacity.givens import Givens
 from dlmjax.capacity.rehearsal import rehearse
 from dlmjax.capacity.topology import Topology, abstract_mesh
 from dlmjax.config.settings import Settings
@@ -45,15 +46,17 @@ def narrower_mesh(settings: Settings, topology: Topology) -> Changes:
     return {"mesh.fsdp": room} if mesh.data == -1 and not rest and mesh.fsdp > room and not mesh.fsdp % room else {}
 
 
-def candidates(settings: Settings, topology: Topology, forced: Changes) -> Iterator[tuple[Topology, Changes]]:
+def candidates(
+    settings: Settings, topology: Topology, forced: Changes, givens: Givens
+) -> Iterator[tuple[Topology, Changes]]:
     """Yields settings that fit by the estimate, the mildest first. Each needs clearly less memory than the last."""
-    limit = min(usable_bytes(topology), 0.95 * _estimated_bytes(changed(settings, forced), topology))
+    limit = min(usable_bytes(topology), 0.95 * _estimated_bytes(changed(settings, forced), topology, givens))
     larger: Topology | None = topology
     for _ in range(_DOUBLINGS):
         if larger is None:
             return
         for changes in _remedies(settings, larger):
-            needed = _estimated_bytes(changed(settings, changes), larger)
+            needed = _estimated_bytes(changed(settings, changes), larger, givens)
             if needed <= limit:
                 limit = 0.8 * needed
                 yield larger, {key: value for key, value in changes.items() if value != _value(settings, key)}
@@ -82,9 +85,10 @@ def _remedies(settings: Settings, topology: Topology) -> Iterator[Changes]:
                 yield changes | {"train.microbatches": count}
 
 
-def _estimated_bytes(settings: Settings, topology: Topology) -> float:
+def _estimated_bytes(settings: Settings, topology: Topology, givens: Givens) -> float:
     try:
-        return sum(estimate_memory(rehearse(settings, abstract_mesh(topology, settings.mesh.model_dump()))).values())
+        run = rehearse(settings, abstract_mesh(topology, settings.mesh.model_dump()), givens)
+        return sum(estimate_memory(run).values())
     except UsageError:  # Such as a mesh that does not divide the heads.
         return math.inf
 

@@ -1,13 +1,26 @@
 """A plan, for a person to read."""
 
+from dlmjax.capacity.budget import Budget
 from dlmjax.capacity.plan import Plan
 from dlmjax.parallel.chips import GIB
+
+
+def describe_budget(budget: Budget) -> str:
+    own_steps = f" after step {budget.first_step:,}" if budget.first_step else ""
+    return "\n".join(
+        [
+            f"Parameters  {budget.parameters:,}, or {budget.parameters_without_embeddings:,} without embeddings",
+            f"Tokens      {budget.total_tokens:,}, or {budget.tokens_per_parameter:,.4g} a parameter",
+            f"Steps       {budget.steps:,}, of {budget.tokens_per_step:,} tokens",
+            f"FLOPs       {budget.total_flops:.3g}{own_steps}, at {budget.flops_per_step:.3g} a step",
+        ]
+    )
 
 
 def describe(plan: Plan) -> str:
     source = "An estimate from shapes" if plan.estimate else "From the TPU's compiler"
     mesh = ", ".join(f"{axis}={size}" for axis, size in plan.mesh.items())
-    lines = [f"{plan.parameters:,} parameters on {plan.topology}: {plan.devices} chip(s), as {mesh}. {source}."]
+    lines = [describe_budget(plan), "", f"On {plan.topology}: {plan.devices} chip(s), as {mesh}. {source}."]
     lines += ["", "Memory per chip", *_table(plan.memory | {"total": plan.bytes_per_device, "HBM": plan.hbm_bytes})]
     lines += ["It fits." if plan.fits else "It does not fit."]
     if plan.traffic:
@@ -17,9 +30,8 @@ def describe(plan: Plan) -> str:
     lines += [
         "",
         f"Attention: {plan.attention_kernel}.{experts}{kernels}",
-        f"A step has {plan.tokens_per_step:,} tokens and {plan.flops_per_step:.3g} useful FLOPs. If the chips reach "
-        f"{plan.utilization:.0%} of their peak, it takes {plan.seconds_per_step:.3g} s, "
-        f"and {plan.steps:,} steps take {plan.days:.3g} days.",
+        f"If the chips reach {plan.utilization:.0%} of their peak, a step takes {plan.seconds_per_step:.3g} s, "
+        f"and {plan.steps - plan.first_step:,} steps take {plan.days:.3g} days.",
         *(f"Warning: {warning}" for warning in plan.warnings),
     ]
     if proposal := plan.proposal:

@@ -1,6 +1,7 @@
-"""Check a run against a TPU or GPU cluster, without the cluster: memory, kernels, traffic and time."""
+"""Count a run's parameters, tokens and FLOPs, and check it against a TPU or GPU cluster without the cluster."""
 
 import argparse
+import dataclasses
 
 from dlmjax.cli.common import add_json_argument, print_json
 from dlmjax.core.errors import UsageError
@@ -11,7 +12,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--config", required=True, metavar="NAME_OR_FILE", help="a preset such as pod/llada_8b, or a file"
     )
     parser.add_argument(
-        "--topology", required=True, help="such as v5e-64 or v5p-128; 2xv6e-256 for two slices; 4xh100-8 for four nodes"
+        "--topology",
+        help="such as v5e-64; 2xv6e-256 for two slices; 4xh100-8 for four nodes (default: only the budget)",
     )
     parser.add_argument(
         "--utilization", type=float, default=0.4, help="the share of the chips' peak to assume (default: 0.4)"
@@ -29,29 +31,35 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     if not 0 < args.utilization <= 1:
         raise UsageError(f"--utilization is a share of the peak, above 0 and at most 1; got {args.utilization}.")
+    if args.method == "full_effort" and not args.topology:
+        raise UsageError("--full-effort compiles for a cluster. Name one with --topology.")
 
     import jax
 
     # A plan opens no accelerator. Looking for a TPU would ask the cloud's metadata server.
     jax.config.update("jax_platforms", "cpu")
 
+    from dlmjax.capacity.budget import plan_budget
+    from dlmjax.capacity.givens import resolve
     from dlmjax.capacity.plan import make_plan
-    from dlmjax.capacity.rehearsal import unread_origin
-    from dlmjax.capacity.text import describe
+    from dlmjax.capacity.text import describe, describe_budget
     from dlmjax.capacity.topology import parse_topology
     from dlmjax.config.files import load_config
     from dlmjax.config.parsing import override, parse_settings
     from dlmjax.display.console import Terminal
 
-    topology = parse_topology(args.topology)
+    topology = None if args.topology is None else parse_topology(args.topology)
     config = load_config(args.config)
     for key, text in args.overrides:
         override(config, key, text)
     settings = parse_settings(config)
-    if origin := unread_origin(settings):
-        Terminal().say(f"Note: {origin} is not on this machine, so the plan is for the shapes in the model keys.")
-    plan = make_plan(settings, topology, args.method or "compile", args.utilization, Terminal().say)
-    if args.json:
-        print_json(plan.to_json())
+    if topology is None:
+        budget = plan_budget(*resolve(settings, Terminal().say))
+        figures, text = dataclasses.asdict(budget), describe_budget(budget)
     else:
-        print(describe(plan))
+        plan = make_plan(settings, topology, args.method or "compile", args.utilization, Terminal().say)
+        figures, text = plan.to_json(), describe(plan)
+    if args.json:
+        print_json(figures)
+    else:
+        print(text)

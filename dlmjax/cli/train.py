@@ -1,9 +1,16 @@
 """Train a model. The same command line resumes it."""
 
 import argparse
+import functools
 import shlex
 import sys
 from pathlib import Path
+from typing import TYPE_CHECKING
+
+from dlmjax.core.errors import UsageError
+
+if TYPE_CHECKING:
+    from ml_collections import ConfigDict
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -11,6 +18,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--config", required=True, metavar="NAME_OR_FILE", help="a preset such as quickstart, or a file"
     )
     parser.add_argument("--workdir", metavar="DIR", help="where the run is kept (default: runs/NAME)")
+    parser.add_argument(
+        "--dry-run", action="store_true", help="check the config, data and mesh, print the budget, and write nothing"
+    )
+    parser.add_argument("--topology", help="with --dry-run, check the mesh against a cluster, such as v5e-64")
     parser.epilog = "Change any config key with --config.KEY=VALUE, as in --config.train.steps=2000."
 
 
@@ -23,6 +34,11 @@ def run(args: argparse.Namespace) -> None:
     for key, text in args.overrides:
         override(config, key, text)
     workdir = args.workdir or f"runs/{Path(args.config).stem}"
+    if args.dry_run:
+        _dry_run(config, workdir, args.topology)
+        return
+    if args.topology is not None:
+        raise UsageError("--topology serves only --dry-run. A run takes the devices that it finds.")
 
     from dlmjax.training.trainer import Trainer
 
@@ -46,3 +62,25 @@ def run(args: argparse.Namespace) -> None:
     print("\nNext, try:")
     for command in commands:
         print(" ", shlex.join([program, *command]))
+
+
+def _dry_run(config: "ConfigDict", workdir: str, topology: str | None) -> None:
+    import jax
+
+    from dlmjax.capacity.budget import count_budget
+    from dlmjax.capacity.rehearsal import Rehearsal
+    from dlmjax.capacity.text import describe_budget
+    from dlmjax.capacity.topology import abstract_mesh, parse_topology
+    from dlmjax.config.parsing import parse_settings
+    from dlmjax.core.paths import as_path
+    from dlmjax.display.console import Terminal
+    from dlmjax.training.dry_run import dry_run
+
+    cluster = None
+    if topology is not None:
+        jax.config.update("jax_platforms", "cpu")  # Looking for a TPU would ask the cloud's metadata server.
+        cluster = functools.partial(abstract_mesh, parse_topology(topology))
+    terminal = Terminal()
+    run = dry_run(parse_settings(config), as_path(workdir), terminal, cluster)
+    print(describe_budget(count_budget(Rehearsal(run.settings, run.program), run.record.pace)), flush=True)
+    terminal.say("The dry run passed, and wrote nothing.")

@@ -34,7 +34,7 @@ class Quota:
         self._total = sum(weights)
         self._memory = self._total // min(weights) + 3
         self._block_size = max(_LEAST_BLOCK, self._memory)
-        self._block = functools.lru_cache(maxsize=64)(self._deal_block)
+        self._block = functools.lru_cache(maxsize=8)(self._deal_block)
 
     @staticmethod
     def suits(weights: Sequence[int]) -> bool:

@@ -14,23 +14,24 @@ from dlmjax.core.errors import UsageError
 from dlmjax.core.paths import is_local
 from dlmjax.data.scratch import scratch_caches
 from dlmjax.display.console import Terminal
+from dlmjax.kernels.attention import choose_kernel
 from dlmjax.parallel import hosts
 from dlmjax.parallel.mesh import make_mesh
+from dlmjax.parallel.target import target_platform
 from dlmjax.storage.finding import outline_model
 from dlmjax.storage.workdir.record import check_location
 from dlmjax.training.monitoring.benchmarks import check_benchmarks
-from dlmjax.training.monitoring.data_summary import describe_budget
 from dlmjax.training.monitoring.introduction import introduce
 from dlmjax.training.resources import check_state_fits, shortages_explained
 from dlmjax.training.setup import build
-from dlmjax.training.setup.run import Site, set_up
+from dlmjax.training.setup.run import Run, Site, set_up
 
 ClusterMesh = Callable[[dict[str, int]], AbstractMesh]
 """Takes the `mesh` keys."""
 
 
-def dry_run(settings: Settings, workdir: UPath, terminal: Terminal, cluster: ClusterMesh | None = None) -> str:
-    """Returns the budget. With a `cluster`, the mesh is checked against that and not against this machine."""
+def dry_run(settings: Settings, workdir: UPath, terminal: Terminal, cluster: ClusterMesh | None = None) -> Run:
+    """With a `cluster`, the mesh is checked against that. The run that it returns may have lost its tokens."""
     if hosts.count() > 1:
         raise UsageError("A dry run takes one process. Run it on one machine, and name the cluster with --topology.")
     check_location(workdir)
@@ -42,13 +43,16 @@ def dry_run(settings: Settings, workdir: UPath, terminal: Terminal, cluster: Clu
         if cluster:
             site = dataclasses.replace(site, mesh=functools.partial(_stand_in, cluster))
         run = set_up(settings, workdir, terminal.say, site=site)
+        mesh: Mesh | AbstractMesh
         if cluster is None:
+            mesh = run.program.mesh
             check_state_fits(run.program.abstract_state)
-        target = cluster(run.settings.mesh.model_dump()) if cluster else None
-        if target is not None:
-            build.check_divisible(run.program.model, target)
-        introduce(run, terminal, target)
-        return describe_budget(run)
+        else:
+            mesh = cluster(run.settings.mesh.model_dump())
+            build.check_divisible(run.program.model, mesh)
+        choose_kernel(run.program.model.attention_kernel, target_platform(mesh))
+        introduce(run, terminal, mesh if cluster else None)
+        return run
 
 
 def _stand_in(cluster: ClusterMesh, settings: Settings) -> Mesh:

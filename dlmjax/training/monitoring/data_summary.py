@@ -3,16 +3,9 @@
 from collections.abc import Sequence
 
 from dlmjax.data.order import Stage
-from dlmjax.models.params import count_params
 from dlmjax.training.setup.run import Run
 
 _MANY_EPOCHS = 10
-
-
-def describe_budget(run: Run) -> str:
-    steps = run.settings.train.steps
-    tokens = run.record.pace.tokens_at(steps)
-    return f"{tokens:,} tokens in {steps:,} steps, or {tokens / count_params(run.record.model):.3g} for each parameter"
 
 
 def describe_data(run: Run) -> list[str]:

@@ -1,0 +1,146 @@
+"""Resolves a config for a plan by training's own code, with stand-ins for whatever is not on this machine."""
+
+import dataclasses
+
+from dlmjax.config.settings import Settings
+from dlmjax.core.errors import UsageError
+from dlmjax.core.paths import as_path, is_hub_id
+from dlmjax.data.corpora import Report, find_sources, open_corpora
+from dlmjax.data.datasets import Source
+from dlmjax.data.labels import LabelSet, read_labels
+from dlmjax.data.mixture import train_names, weights_by_step
+from dlmjax.data.scratch import scratch_caches
+from dlmjax.data.store import TokenStore
+from dlmjax.data.tokenizer_specs import is_trained
+from dlmjax.models.config import ModelConfig
+from dlmjax.objectives import Objective
+from dlmjax.storage.finding import outline_model
+from dlmjax.storage.workdir.record import Pace
+from dlmjax.training.setup import build
+from dlmjax.training.setup.budget import with_steps
+from dlmjax.training.setup.objective_choice import build_objective
+from dlmjax.training.setup.ordering import choose_order
+from dlmjax.training.setup.origin import find_parent, pace_of
+from dlmjax.training.setup.start import checked_settings, completed_settings, expected_process, find_start
+
+# The presets' tokenizers, with the mask token that dlmjax adds, so that a preset is planned offline.
+PUBLISHED_SIZES = {"openai-community/gpt2": 50_258}
+# A classifier's heads follow its data's labels.
+STAND_IN_LABELS = LabelSet((), tuple(f"a={n}" for n in range(128)), tuple(map(str, range(32))), most_spans=64)
+
+
+@dataclasses.dataclass(frozen=True)
+class Givens:
+    """What a run takes from outside its config. Neither the cluster nor a proposal changes it."""
+
+    source: ModelConfig | None
+    vocabulary: build.BareVocabulary
+    pace: Pace
+    is_all_pairs: bool
+    labels: LabelSet = STAND_IN_LABELS
+
+    def model(self, settings: Settings, objective: Objective) -> ModelConfig:
+        process = expected_process(objective)
+        model = build.model_for(settings, self.vocabulary, objective, process, self.source)
+        if settings.objective.name != "classifier":
+            return model
+        return build.model_for(settings, self.vocabulary, objective, process, self.source or model, self.labels)
+
+
+def resolve(settings: Settings, report: Report = lambda line: None) -> tuple[Settings, Givens]:
+    """Returns the settings with their steps settled. Nothing is written, and no weights are fetched."""
+    objective = build_objective(settings.objective)
+    train, valid = _sources_at_hand(settings, report)
+    is_all_pairs = objective.uses_slack and bool(train) and all(map(_holds_pairs, train))
+    size = _stand_in_size(settings, bool(train), report)
+    if size is None:
+        return _as_in_training(settings, objective, (train, valid), is_all_pairs, report)
+
+    vocabulary = build.BareVocabulary(size, size - 1)
+    if objective.uses_slack and settings.model.vocab_size:  # A published table has spare rows, and any id will do.
+        vocabulary = vocabulary._replace(slack_id=0)
+    elif objective.uses_slack:
+        vocabulary = vocabulary._replace(vocab_size=size + 1, slack_id=size)
+    settings = with_steps(checked_settings(settings, report), None, report)
+    return settings, Givens(None, vocabulary, pace_of(settings, None), is_all_pairs)
+
+
+def _as_in_training(
+    settings: Settings,
+    objective: Objective,
+    sources: tuple[list[Source], list[Source]],
+    is_all_pairs: bool,
+    report: Report,
+) -> tuple[Settings, Givens]:
+    settings = completed_settings(settings, report)
+    origin = find_parent(settings)
+    start = find_start(settings, origin, sources[0], objective, report, find_model=outline_model)
+    tokenizer = start.tokenizer
+    vocabulary = build.BareVocabulary(tokenizer.vocab_size, tokenizer.mask_id, tokenizer.slack_id)
+    labels = read_labels(*sources, tokenizer) if settings.objective.name == "classifier" and sources[0] else None
+    givens = Givens(start.inherited, vocabulary, pace_of(settings, origin), is_all_pairs, labels or STAND_IN_LABELS)
+    if origin:
+        wanted = build.architecture(givens.model(settings, objective)) | {"data.tokenizer": tokenizer.fingerprint}
+        origin.check(settings, wanted)
+    if not settings.train.epochs:
+        return with_steps(settings, origin, report), givens
+    with scratch_caches() as scratch_for:
+        cache = scratch_for(as_path(settings.data.cache_dir) if settings.data.cache_dir else None)
+        corpora = open_corpora(settings.data, *sources, start.data_tokenizer, cache, report, labels)
+        order = choose_order(settings, corpora, origin, report)
+        return with_steps(settings, origin, report, (corpora, order)), givens
+
+
+def _sources_at_hand(settings: Settings, report: Report) -> tuple[list[Source], list[Source]]:
+    """Only a budget of epochs cannot do without them. Remote ones are opened only if they decide the vocabulary."""
+    data = settings.data
+    if settings.train.epochs:
+        return find_sources(data, report)
+    if not data.train:
+        return [], []
+    weights_by_step(data, train_names(data))
+    has_vocabulary = data.tokenizer or settings.model.vocab_size or settings.init_from or settings.fork_from
+    if has_vocabulary and any("://" in path for path in data.train):
+        return [], []
+    try:
+        return find_sources(data.model_copy(update={"valid": ()}), report)
+    except UsageError as error:
+        report(f"Note: the plan goes without the data. {error}")
+        return [], []
+
+
+def _stand_in_size(settings: Settings, has_data: bool, report: Report) -> int | None:
+    """Returns the size of a vocabulary to stand in for the tokenizer, or None if the real one is to be used."""
+    given = settings.model.vocab_size
+    spec = settings.data.tokenizer
+    if settings.train.epochs:
+        return None
+    if origin := settings.init_from or settings.fork_from:
+        if given is None or not _is_elsewhere(origin):
+            return None
+        report(
+            f"Note: {origin} is not on this machine, so the plan is for the shapes in the model keys. "
+            "Unset model.vocab_size (None) to read its own."
+        )
+        return given
+    if spec and not is_trained(spec):
+        is_here = spec in ("bytes", "protein") or ("://" not in spec and as_path(spec).exists())
+        return None if is_here else given or PUBLISHED_SIZES.get(spec)
+    if has_data:
+        return None
+    if settings.data.train and given is None:
+        report(f"Note: the plan is for the tokenizer {spec or 'bytes'}. If the data is a store, set model.vocab_size.")
+    asked = (spec or "").removeprefix("bpe:")
+    return given or (int(asked) if asked.isdecimal() else None)
+
+
+def _holds_pairs(source: Source) -> bool:
+    """Judges raw data by its first document."""
+    if isinstance(source, TokenStore):
+        return source.pairs
+    first = next(source.pieces(), None)
+    return bool(first and (first.prompt or first.earlier_turns))
+
+
+def _is_elsewhere(location: str) -> bool:
+    return "://" in location or (is_hub_id(location) and not as_path(location).exists())
