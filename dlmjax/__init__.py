@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from dlmjax.parallel.mesh import make_mesh
     from dlmjax.processes.base import Process
     from dlmjax.training.driver import train
+    from dlmjax.training.replay.reading import read_batch
     from dlmjax.training.trainer import Trainer
 
 __all__ = [
@@ -50,6 +51,7 @@ __all__ = [
     "make_mesh",
     "objectives",
     "processes",
+    "read_batch",
     "sampling",
     "show",
     "studies",
@@ -79,6 +81,7 @@ _HOMES = {
     "load": "inference.loading",
     "load_config": "config.files",
     "make_mesh": "parallel.mesh",
+    "read_batch": "training.replay.reading",
     "show": "display.pictures",
     "train": "training.driver",
 }

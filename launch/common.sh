@@ -1,7 +1,7 @@
 # shellcheck shell=bash
 # What the launchers share. They avoid what is newer than Bash 3.2, which macOS has.
 
-dry_run=false
+dry_run=false no_check=false
 
 say() {
     printf '%s: %s\n' "${0##*/}" "$*" >&2
@@ -101,4 +101,42 @@ quote() {
 # Runs a command or, in a dry run, prints it.
 run() {
     if $dry_run; then quote "$@"; else "$@"; fi
+}
+
+# Whether the command is a `dlmjax train`, perhaps after `env NAME=VALUE` or `python -m`.
+is_training() {
+    local word before=""
+    for word in "${command[@]}"; do
+        [[ ${before##*/} == dlmjax && $word == train ]] && return
+        before=$word
+    done
+    return 1
+}
+
+# Prints the command's --workdir, if it has one.
+command_workdir() {
+    local word before="" workdir=""
+    for word in "${command[@]}"; do
+        if [[ $before == --workdir || $word == --workdir=* ]]; then workdir=${word#--workdir=}; fi
+        before=$word
+    done
+    printf '%s\n' "$workdir"
+}
+
+has_local_workdir() {
+    is_training && [[ $(command_workdir) != gs://* ]]
+}
+
+# refuse_local_workdir WHEN
+refuse_local_workdir() {
+    die "The workdir is not on gs://, so its checkpoints would be lost $1. Give --workdir gs://BUCKET/NAME," \
+        "or add --mounted-workdir before the -- if it is on storage that outlives the machines."
+}
+
+# check_training TOPOLOGY: has `dlmjax train --dry-run` find a mistake while it still costs nothing.
+check_training() {
+    if $no_check || ! is_training; then return; fi
+    run env JAX_PLATFORMS=cpu DLMJAX_CLUSTER=none "${command[@]}" --dry-run "--topology=$1" </dev/null ||
+        die "The dry run failed, and nothing was requested. Fix it, or add --no-check before the -- if only the" \
+            "cluster has the data or dlmjax."
 }

@@ -11,6 +11,7 @@
 #   --max-restarts N     (default: 20)
 #   --name NAME          the job's. Its log is NAME-JOBID.out (default: dlmjax)
 #   --flag FLAG          for sbatch, such as --flag --partition=gpu. It may be repeated
+#   --no-check           do not run `dlmjax train --dry-run` here first
 #   --dry-run            print the command, and run nothing
 #
 # The job inherits this shell's environment and folder.
@@ -19,13 +20,18 @@ here=$(cd "$(dirname "$0")" && pwd)
 # shellcheck source=launch/common.sh
 source "$here/common.sh"
 
-options="nodes gpus-per-node cpus-per-gpu time grace max-restarts name flag" switches=""
+options="nodes gpus-per-node cpus-per-gpu time grace max-restarts name flag" switches="no-check"
 nodes="" gpus_per_node=8 cpus_per_gpu=8 time=24:00:00 grace=300 max_restarts=20 name=dlmjax
 parse_arguments "$@"
 require nodes time name
 require_number 1 nodes gpus_per_node cpus_per_gpu grace
 require_number 0 max_restarts
 require_program sbatch
+if is_training && [[ $(command_workdir) =~ ^(/var)?/tmp/|^/dev/shm/ ]]; then
+    say "Warning: the workdir seems to be on a node's own disk, which a requeued job will not see."
+fi
+# The mesh is checked against the numbers alone, so any kind of GPU will do.
+check_training "${nodes}xh100-$gpus_per_node"
 
 # Without B: the signal goes to the tasks, and not to the batch script.
 run sbatch "--job-name=$name" "--nodes=$nodes" "--ntasks-per-node=$gpus_per_node" "--gpus-per-node=$gpus_per_node" \

@@ -15,6 +15,8 @@
 #   --poll SECONDS       between checks (default: 60)
 #   --keep               do not delete the TPUs when the command succeeds
 #   --flag FLAG          for `gcloud compute tpus queued-resources create`. It may be repeated
+#   --no-check           do not run `dlmjax train --dry-run` here first
+#   --mounted-workdir    the workdir is not on gs://, but on storage that outlives the machines
 #   --dry-run            print the commands of one turn, and run nothing
 #
 # It installs this checkout, and runs the command in the copy. It must stay alive to restart the run, but the run
@@ -24,8 +26,9 @@ here=$(cd "$(dirname "$0")" && pwd)
 # shellcheck source=launch/common.sh
 source "$here/common.sh"
 
-options="name zone type slices project runtime extras max-restarts poll flag" switches="spot keep"
+options="name zone type slices project runtime extras max-restarts poll flag" switches="spot keep no-check mounted-workdir"
 name="" zone="" type="" slices=1 project="" runtime="" extras=tpu max_restarts=20 poll=60 spot=false keep=false
+mounted_workdir=false
 parse_arguments "$@"
 require name zone type extras
 require_number 1 slices
@@ -40,6 +43,12 @@ v5p-*) : "${runtime:=v2-alpha-tpuv5}" ;;
 v6e-*) : "${runtime:=v2-alpha-tpuv6e}" ;;
 *) [[ -n $runtime ]] || die "No runtime is known for --type $type. Give --runtime." ;;
 esac
+if has_local_workdir && ! $mounted_workdir; then
+    if $spot || [[ " ${flags[*]-}" =~ \ --(spot|best-effort|provisioning-model.(SPOT|spot)) ]]; then
+        refuse_local_workdir "when the spot machines are taken away"
+    fi
+    $keep || say "Warning: the workdir is not on gs://, and the TPUs are deleted with their disks when the run succeeds."
+fi
 
 readonly MAX_FAILURES=10
 place=("--zone=$zone" ${project:+"--project=$project"} --quiet)
@@ -48,6 +57,10 @@ trap 'rm -rf "$scratch"' EXIT
 # Packed once, so that edits to the checkout do not slip into a restart.
 COPYFILE_DISABLE=1 tar -czf "$scratch/dlmjax.tar.gz" -C "$here/.." --exclude=__pycache__ \
     pyproject.toml README.md LICENSE dlmjax configs launch
+# The check runs in a copy, as the command will, so that a file which is not sent shows now.
+mkdir "$scratch/code"
+tar -xzf "$scratch/dlmjax.tar.gz" -C "$scratch/code"
+(cd "$scratch/code" && check_training "${slices}x$type")
 
 resources() {
     run gcloud compute tpus queued-resources "$@" "${place[@]}" </dev/null

@@ -10,7 +10,20 @@ import sys
 from collections.abc import Sequence
 
 import dlmjax
-from dlmjax.cli import bench, compare, diagnose, evaluate, export, plan, prepare, reproduce, sample, train, win_rate
+from dlmjax.cli import (
+    batch,
+    bench,
+    compare,
+    diagnose,
+    evaluate,
+    export,
+    plan,
+    prepare,
+    reproduce,
+    sample,
+    train,
+    win_rate,
+)
 from dlmjax.cli.hosts import add_host_arguments, on_every_host
 from dlmjax.cli.warning_lines import plain_warnings
 from dlmjax.core.errors import TrainingDiverged, UsageError
@@ -18,6 +31,7 @@ from dlmjax.parallel.cluster import keep_libtpu_local
 
 _COMMANDS = {
     "train": train,
+    "batch": batch,
     "prepare": prepare,
     "sample": sample,
     "eval": evaluate,

@@ -69,6 +69,9 @@ class LabelledRows:
     def __len__(self) -> int:
         return len(self._indices)
 
+    def span(self, index: int) -> tuple[int, int]:
+        return self._rows.span(self._indices[index])
+
     def __getitem__(self, index: int) -> Row:
         row = self._rows[self._indices[index]]
         document = self._documents[self._owners[index]]

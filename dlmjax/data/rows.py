@@ -45,6 +45,9 @@ class CountedRows(Rows, Protocol):
     tokens: int
     """Those that the rows hold, without padding."""
 
+    def span(self, index: int) -> tuple[int, int]:
+        """Returns where a row's tokens start and stop in the selection's stream, before any truncation."""
+
 
 class PackedRows:
     """Consecutive windows of the stream. A piece that a window cuts counts as a document."""
@@ -60,9 +63,13 @@ class PackedRows:
     def __len__(self) -> int:
         return -(-self._selection.tokens // self._options.seq_len)
 
+    def span(self, index: int) -> tuple[int, int]:
+        length = self._options.seq_len
+        return index * length, min((index + 1) * length, self._selection.tokens)
+
     def __getitem__(self, index: int) -> Row:
         length = self._options.seq_len
-        read = self._selection.read(index * length, min((index + 1) * length, self._selection.tokens))
+        read = self._selection.read(*self.span(index))
         tokens = np.full(length, self._eos_id, np.int32)
         segments = np.zeros(length, np.int32)
         tokens[: len(read)] = read
@@ -112,6 +119,12 @@ class DocumentRows:
         """Counts the tokens in some of the rows that open a document."""
         documents = np.searchsorted(self._first_rows, rows, "right") - 1
         return int(np.minimum(self._documents.lengths[documents], self._options.seq_len).sum())
+
+    def span(self, index: int) -> tuple[int, int]:
+        document = np.searchsorted(self._first_rows, index, "right") - 1
+        first = int(self._documents.starts[document])
+        start = first + int(index - self._first_rows[document]) * self._options.seq_len
+        return start, min(start + self._options.seq_len, first + int(self._documents.lengths[document]))
 
     def __getitem__(self, index: int) -> Row:
         length = self._options.seq_len

@@ -1,5 +1,6 @@
 """A part of a token store, and the rule that holds documents out for validation."""
 
+import bisect
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -49,6 +50,18 @@ class Selection:
             prompt_lengths.append(inside["prompt_length"])
         bounds = np.concatenate([[0], *ends])
         return Documents(bounds[:-1], np.diff(bounds), np.concatenate(prompt_lengths))
+
+    def documents_in(self, start: int, stop: int) -> list[int]:
+        """Returns the numbers of the store's documents that have a token in [start, stop) of this stream."""
+
+        def document_at(place: int) -> int:
+            return bisect.bisect_right(range(self.store.documents), place, key=self.store.document_start) - 1
+
+        numbers: list[int] = []
+        for span, low, high in overlaps(self._starts, start, stop):
+            offset = self.spans[span][0]
+            numbers += range(document_at(offset + low), document_at(offset + high - 1) + 1)
+        return numbers
 
     def document_numbers(self, places: np.ndarray) -> np.ndarray:
         """Returns which of the store's documents starts at each place of this stream, or -1 if none does."""
