@@ -101,3 +101,16 @@ def test_a_workdir_of_format_2_and_its_saved_model_keep_their_process_and_resume
     config = expected["config"] | {"train": {"steps": 5, "batch_size": 8}}
     dlmjax.train(config, workdir, objective, data=expected["data"], quiet=True)
     np.testing.assert_allclose(losses(workdir), expected["losses"], atol=1e-4)
+
+
+@pytest.mark.parametrize("name", ["format_1/weighted", "format_2/pooled", "format_3/workdir"])
+def test_a_run_on_three_sources_resumes_in_the_order_that_it_began_with(name, tmp_path, monkeypatch):
+    """Each was stopped at step 3. The losses are those that its own version gave in an unbroken run."""
+    expected = json.loads((FIXTURES / f"{name}.json").read_text())
+    monkeypatch.chdir(shutil.copytree(FIXTURES / "sources", tmp_path / "data"))
+    workdir = shutil.copytree(FIXTURES / name, tmp_path / "run")
+    before = dlmjax.read_batch(workdir, 2)
+    for steps in (5, 8):  # The second time, from the newest format.
+        dlmjax.train(expected["config"] | {"train": {"steps": steps, "batch_size": 8}}, workdir, quiet=True)
+    np.testing.assert_allclose(losses(workdir), expected["losses"], atol=1e-4)
+    assert dlmjax.read_batch(workdir, 2).rows == before.rows

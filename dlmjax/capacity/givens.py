@@ -25,6 +25,7 @@ from dlmjax.training.setup.start import checked_settings, completed_settings, ex
 
 # The presets' tokenizers, with the mask token that dlmjax adds, so that a preset is planned offline.
 PUBLISHED_SIZES = {"openai-community/gpt2": 50_258}
+_BUILT_IN = ("bytes", "protein")
 # A classifier's heads follow its data's labels.
 STAND_IN_LABELS = LabelSet((), tuple(f"a={n}" for n in range(128)), tuple(map(str, range(32))), most_spans=64)
 
@@ -74,7 +75,15 @@ def _as_in_training(
 ) -> tuple[Settings, Givens]:
     settings = completed_settings(settings, report)
     origin = find_parent(settings)
-    start = find_start(settings, origin, sources[0], objective, report, find_model=outline_model)
+    try:
+        start = find_start(settings, origin, sources[0], objective, report, find_model=outline_model)
+    except UsageError as error:
+        needed = settings.init_from or settings.data.tokenizer or ""
+        if settings.train.epochs or not _is_elsewhere(needed) or needed in _BUILT_IN:
+            raise
+        raise UsageError(
+            f"{error} Or plan without it: give its shapes in the model keys, with model.vocab_size."
+        ) from None
     tokenizer = start.tokenizer
     vocabulary = build.BareVocabulary(tokenizer.vocab_size, tokenizer.mask_id, tokenizer.slack_id)
     labels = read_labels(*sources, tokenizer) if settings.objective.name == "classifier" and sources[0] else None
@@ -124,7 +133,7 @@ def _stand_in_size(settings: Settings, has_data: bool, report: Report) -> int | 
         )
         return given
     if spec and not is_trained(spec):
-        is_here = spec in ("bytes", "protein") or ("://" not in spec and as_path(spec).exists())
+        is_here = spec in _BUILT_IN or ("://" not in spec and as_path(spec).exists())
         return None if is_here else given or PUBLISHED_SIZES.get(spec)
     if has_data:
         return None

@@ -32,6 +32,8 @@ class Quota:
     def __init__(self, weights: Sequence[int]) -> None:
         self._weights = weights
         self._total = sum(weights)
+        scale = math.lcm(*weights)
+        self._periods = [scale // weight for weight in weights]  # Whole numbers, as floats would blur near ties.
         self._memory = self._total // min(weights) + 3
         self._block_size = max(_LEAST_BLOCK, self._memory)
         self._block = functools.lru_cache(maxsize=8)(self._deal_block)
@@ -67,7 +69,7 @@ class Quota:
     def _first_due(self, counts: Sequence[int], rows: int) -> int:
         """Among the sources that have given less than their share of `rows`."""
         due = (
-            ((count + 1) / weight, source)
+            ((count + 1) * self._periods[source], source)
             for source, (count, weight) in enumerate(zip(counts, self._weights, strict=True))
             if count * self._total < weight * rows
         )

@@ -105,7 +105,7 @@ def test_a_model_on_this_machine_gives_its_own_shapes(trained):
         ("pod/llada_8b", "h100-64", [("mesh.data", "1")], "would use 32 of"),
         ("pod/llada_8b", "h100-32", [("train.batch_size", "48")], "multiple of 32"),
         ("pod/llada_8b", "h100-32", [("model.attention_kernel", "mosaic")], "cannot run on a GPU"),
-        ("base", "h100-8", [], "downloads nothing.*model.vocab_size"),
+        ("base", "h100-8", [("data.tokenizer", "someone/theirs")], "someone/theirs does not exist.*model.vocab_size"),
     ],
 )
 def test_mistakes_are_named(config, name, overrides, message):

@@ -29,6 +29,13 @@ echo >> "$MOCK/turns-${HOME##*/}"
 statuses=(${STATUSES-0})
 exit "${statuses[$(wc -l < "$MOCK/turns-${HOME##*/}") - 1]-0}"
 """
+# A dry run is noted among the calls, with its folder's entries and its platform. Anything else is the job.
+DLMJAX = """#!/bin/bash
+[[ " $* " == *" --dry-run "* ]] || exec job "$@"
+echo "[\\"check\\", \\"$JAX_PLATFORMS\\", \\"$*\\", \\"$(echo *)\\"]" >> "$MOCK/calls"
+exit "${CHECK_STATUS-0}"
+"""
+TRAIN = ["--", "env", "A=b", "dlmjax", "train", "--config", "mine"]
 
 
 class Site:
@@ -37,7 +44,7 @@ class Site:
         programs.mkdir()
         mock = f'#!/bin/sh\nexec "{sys.executable}" -IS "{Path(__file__).with_name("mock_tool.py")}" "$0" "$@"\n'
         scripts = dict.fromkeys(("gcloud", "xpk", "sbatch", "srun", "scontrol"), mock)
-        for name, text in (scripts | {"job": JOB, "uv": "#!/bin/sh\n"}).items():
+        for name, text in (scripts | {"job": JOB, "dlmjax": DLMJAX, "uv": "#!/bin/sh\n"}).items():
             (programs / name).write_text(text)
             (programs / name).chmod(0o755)
         (root / "calls").touch()
@@ -123,6 +130,37 @@ def test_a_mistake_is_named_before_any_call(site, launcher, words, message):
     assert message in site.run(launcher, *words, status=2)[1]
     assert sorted(path.name for path in site.root.iterdir()) == ["bin", "calls", "states"]
     assert not site.calls()
+
+
+@pytest.mark.parametrize(
+    ("launcher", "topology"), [("tpu", "1xv5litepod-64"), ("gke", "1xv5p-128"), ("slurm", "2xh100-1")]
+)
+def test_nothing_is_rented_until_a_dry_run_has_passed(site, launcher, topology):
+    words = *TRAIN, "--workdir", "gs://bucket/run"
+    assert "--no-check" in site.run(launcher, *words, status=2, CHECK_STATUS="2", JAX_PLATFORMS="tpu")[1]
+    ((_, platform, line, entries),) = site.calls()
+    assert (platform, line) == ("cpu", f"train --config mine --workdir gs://bucket/run --dry-run --topology={topology}")
+    assert ("configs" in entries) == (launcher == "tpu")  # It runs in the copy that the hosts will get.
+    site.run(launcher, *words)
+    assert (len(site.calls("check")), site.jobs()[0][-1]) == (2, "gs://bucket/run")
+    assert "--dry-run --topology" in site.run(launcher, "--dry-run", *words)[0]
+    assert "--topology" not in site.run(launcher, "--dry-run", "--no-check", *words)[0]
+
+
+@pytest.mark.parametrize(
+    ("launcher", "options", "workdir"),
+    [
+        ("tpu", ["--spot"], []),
+        ("tpu", ["--spot", "--keep"], ["--workdir", "/home/me/run"]),
+        ("tpu", ["--flag", "--provisioning-model=SPOT"], ["--workdir=runs/gs://a"]),
+        ("gke", [], ["--workdir", "runs/a"]),
+    ],
+)
+def test_a_workdir_that_would_die_with_its_machine_is_refused(site, launcher, options, workdir):
+    assert "checkpoints would be lost" in site.run(launcher, *options, *TRAIN, *workdir, status=2)[1]
+    assert not site.calls()
+    site.run(launcher, "--dry-run", "--mounted-workdir", *options, *TRAIN, *workdir)
+    site.run(launcher, "--dry-run", *options, *TRAIN, "--workdir=gs://bucket/run")
 
 
 @pytest.mark.slow

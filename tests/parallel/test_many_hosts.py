@@ -11,7 +11,7 @@ import dlmjax
 from dlmjax.cli.main import main
 from dlmjax.core.paths import as_path
 from dlmjax.storage.workdir.checkpoints import saved_steps
-from tests.helpers import COMMAND, assert_trees_close, assert_trees_equal, losses, read_metrics, tiny_flags
+from tests.helpers import COMMAND, assert_trees_close, assert_trees_equal, losses, read_metrics, tiny_flags, write_jsonl
 from tests.processes import dlmjax_after, finish, python, started, wait_until
 
 pytestmark = pytest.mark.slow
@@ -145,6 +145,26 @@ Handler.finalize = dying
     assert sorted(path.name for path in (tmp_path / "checkpoints").iterdir()) == ["12", "4", "8"]
     assert read_metrics(tmp_path) == read_metrics(pair[0])[:-1]
     assert_trees_equal(dlmjax.load(tmp_path).params, dlmjax.load(pair[0]).params)
+
+
+def test_a_staged_run_killed_at_a_boundary_resumes_bit_for_bit_and_is_the_same_on_one_host(tmp_path, corpus):
+    digits = write_jsonl(tmp_path / "digits.jsonl", [{"text": str(number**9)} for number in range(100)])
+    staged = RUN | {"data.train": [str(corpus), str(digits)], "data.weights": [0.9, 0.1], "log.every": 4}
+    staged |= {"data.stages": [(6, [0.3, 0.7])], "checkpoint.every": 6, "train.skip_steps": [(10, 10)]}
+    killed, unbroken, alone = (tmp_path / name for name in ("killed", "unbroken", "alone"))
+    wait = f"while not os.path.exists({str(killed / 'checkpoints/6')!r}): time.sleep(0.01)"
+    prelude = AT_STEP_7.format(host="HOST", action=f"{wait}\n        os.kill(os.getpid(), signal.SIGKILL)")
+    with started([*dlmjax_after(prelude), *tiny_flags(corpus, killed, staged)]) as hosts:
+        assert -signal.SIGKILL in [host.wait() for host in hosts]
+    assert steps_of(killed) == [6]
+    for workdir in (killed, unbroken):
+        finish([*COMMAND, *tiny_flags(corpus, workdir, staged)])
+    assert read_metrics(killed) == read_metrics(unbroken)
+    assert_trees_equal(dlmjax.load(killed).params, dlmjax.load(unbroken).params)
+
+    assert main(tiny_flags(corpus, alone, staged)) == 0
+    assert_same_run(killed, alone)
+    assert read_metrics(killed)[-1]["loss/digits"] == pytest.approx(read_metrics(alone)[-1]["loss/digits"], abs=1e-4)
 
 
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGSTOP], ids=["killed", "silent"])
