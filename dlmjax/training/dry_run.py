@@ -52,12 +52,19 @@ def dry_run(settings: Settings, workdir: UPath, terminal: Terminal, cluster: Clu
             build.check_divisible(run.program.model, mesh)
         choose_kernel(run.program.model.attention_kernel, target_platform(mesh))
         introduce(run, terminal, mesh if cluster else None)
+        if cluster and (local := _local_data(run.settings)):
+            terminal.say(f"Note: the cluster must see {', '.join(local)} where this machine does.")
         return run
 
 
 def _stand_in(cluster: ClusterMesh, settings: Settings) -> Mesh:
     build.check_batch(settings, cluster(settings.mesh.model_dump()))
     return make_mesh(devices=jax.local_devices()[:1])
+
+
+def _local_data(settings: Settings) -> list[str]:
+    """A colon marks a bucket, or data that dlmjax makes itself."""
+    return [path for path in (*settings.data.train, *settings.data.valid) if ":" not in path]
 
 
 def _check_writable(workdir: UPath) -> None:

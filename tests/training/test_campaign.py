@@ -117,6 +117,23 @@ def test_losses_by_source_change_no_training_and_hold_for_any_cut_and_loss(
         assert found[name] == pytest.approx(expected[name], rel=tolerance)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"objective.name": "ar"},
+        {"objective.name": "block", "objective.block.size": 4, "model.experts.count": 2, "model.experts.width": 8},
+        {"objective.name": "masked", "objective.shift": True, "objective.papl.alpha": 1.0},
+    ],
+    ids=lambda changes: changes["objective.name"],
+)
+def test_the_sources_losses_add_up_to_the_pooled_one_under_other_objectives(config, tmp_path, changes):
+    dlmjax.train(config(changes | {"train.steps": 1, "data.pack": False, "model.layers": 1}), tmp_path, quiet=True)
+    line = lines_of(tmp_path)[1]
+    assert 0.75 * line["loss/stories"] + 0.25 * line["loss/digits"] == pytest.approx(line["loss"], rel=1e-4)
+    assert line["loss/stories"] != line["loss/digits"]
+
+
 def test_each_source_has_the_bound_that_it_gets_alone(watched, config, tmp_path):
     line = read_metrics(watched[0])[-1]
     held_out = write_jsonl(tmp_path / "held_out.jsonl", [{"text": text} for text in TEXTS["digits"][5::10]])

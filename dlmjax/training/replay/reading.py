@@ -73,7 +73,7 @@ def read_batch(
             raise UsageError(f"There are no losses to give for step {step}. {cause}")
         checkpoint = checkpoint_before(path, step)
         by_row = row_losses(path, checkpoint, program, view, network)
-        notes.append(f"The losses are nats a scored token, under the checkpoint of step {checkpoint}.")
+        notes.append(f"The losses are means over the scored tokens, under the checkpoint of step {checkpoint}.")
 
     rows = [
         BatchRow(**place, **_texts(batch, index, tokenizer), **_masks(batch, view, index, tokenizer), loss=loss)
