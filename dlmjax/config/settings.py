@@ -376,7 +376,7 @@ class EvalSettings(Group):
     samples: NonNegativeInt = key(2, "samples at each validation, prompted from its data; 0 is none", hashed=False)
     sample_tokens: PositiveInt = key(48, "new tokens a sample", hashed=False)
     temperature: NonNegativeFloat = key(0.8, "of the samples", hashed=False)
-    tasks: Texts = key((), "[tasks to run](metrics.md#tasks-and-measures) during training", hashed=False, before=())
+    tasks: Texts = key((), "[tasks to run](training.md#tasks-and-measures) during training", hashed=False, before=())
     measures: Texts = key((), "of text generated from the validation data's prompts", hashed=False, before=())
     tasks_every: PositiveInt | None = key(
         None, "steps between runs of the tasks and measures. Unset: `eval.every`", hashed=False, before=None
