@@ -31,6 +31,8 @@ class Row(NamedTuple):
     is_fill: np.ndarray
     """EOS tokens after a document's own, which pad its row."""
     labels: Labels | None = None
+    source: int | None = None
+    """Which of a run's sources it comes from, if there are several."""
 
 
 class Rows(Protocol):
@@ -42,6 +44,9 @@ class Rows(Protocol):
 class CountedRows(Rows, Protocol):
     tokens: int
     """Those that the rows hold, without padding."""
+
+    def span(self, index: int) -> tuple[int, int]:
+        """Returns where a row's tokens start and stop in the selection's stream, before any truncation."""
 
 
 class PackedRows:
@@ -58,9 +63,13 @@ class PackedRows:
     def __len__(self) -> int:
         return -(-self._selection.tokens // self._options.seq_len)
 
+    def span(self, index: int) -> tuple[int, int]:
+        length = self._options.seq_len
+        return index * length, min((index + 1) * length, self._selection.tokens)
+
     def __getitem__(self, index: int) -> Row:
         length = self._options.seq_len
-        read = self._selection.read(index * length, min((index + 1) * length, self._selection.tokens))
+        read = self._selection.read(*self.span(index))
         tokens = np.full(length, self._eos_id, np.int32)
         segments = np.zeros(length, np.int32)
         tokens[: len(read)] = read
@@ -111,6 +120,12 @@ class DocumentRows:
         documents = np.searchsorted(self._first_rows, rows, "right") - 1
         return int(np.minimum(self._documents.lengths[documents], self._options.seq_len).sum())
 
+    def span(self, index: int) -> tuple[int, int]:
+        document = np.searchsorted(self._first_rows, index, "right") - 1
+        first = int(self._documents.starts[document])
+        start = first + int(index - self._first_rows[document]) * self._options.seq_len
+        return start, min(start + self._options.seq_len, first + int(self._documents.lengths[document]))
+
     def __getitem__(self, index: int) -> Row:
         length = self._options.seq_len
         document = np.searchsorted(self._first_rows, index, "right") - 1
@@ -139,8 +154,13 @@ class JoinedRows:
         return int(self._starts[-1])
 
     def __getitem__(self, index: int) -> Row:
+        source, row = self.locate(index)
+        return self._sources[source][row]
+
+    def locate(self, index: int) -> tuple[int, int]:
+        """Returns a row's source, and its number there."""
         source = int(np.searchsorted(self._starts, index, "right")) - 1
-        return self._sources[source][index - int(self._starts[source])]
+        return source, index - int(self._starts[source])
 
 
 def make_rows(selection: Selection, options: RowOptions, eos_id: int) -> PackedRows | DocumentRows:
