@@ -94,7 +94,8 @@ def _may_go_on(error: Exception) -> bool:
 
 def _cause(error: Exception, with_column: bool = True) -> str:
     if isinstance(error, json.JSONDecodeError):
-        return f"not valid JSON ({error.msg}{f', column {error.pos + 1}' * with_column})"
+        column = f", column {error.pos + 1}" if with_column else ""
+        return f"not valid JSON ({error.msg}{column})"
     if isinstance(error, RecursionError):
         return f"the record is nested over {MAX_DEPTH} deep"
     return "a number has too many digits"

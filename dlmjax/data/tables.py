@@ -7,9 +7,12 @@ from typing import IO
 
 from upath import UPath
 
-from dlmjax.data.headers import HEAD_CHARACTERS, CheckNames, Row, find_header, trimmed
+from dlmjax.data.dialects import Row, delimiters_of, quote_mode, trimmed
+from dlmjax.data.headers import CheckNames, find_header
 from dlmjax.data.json_records import Placed
 from dlmjax.data.text import MAX_RECORD_CHARACTERS, BadRecord, Misread, numbered_lines, reading
+
+_HEAD_CHARACTERS = 1 << 16
 
 
 def table_records(
@@ -22,15 +25,16 @@ def table_records(
 ) -> Iterator[Placed | BadRecord]:
     """An empty cell is null."""
     with reading(path, lambda: 0):
-        head = file.read(HEAD_CHARACTERS)
+        head = file.read(_HEAD_CHARACTERS)
     file.seek(0)
     if not head.strip():
         return
-    header = find_header(head, path, check_names, delimiter, quoting)
-    names = header.names
+    header = find_header(head, path, check_names, delimiters_of(head, path, delimiter), quoting)
+    names = header.cells
     # Many TSV files quote nothing, so a quote may be text. One that quotes its header has shown otherwise.
-    header_line = head.split("\n")[header.last_line - 1]
-    doubts_quotes = header.delimiter == "\t" and not multiline_cells and '"' not in header_line
+    doubts_quotes = header.delimiter == "\t" and not multiline_cells and '"' not in header.text
+    # Joined files repeat their header. A lone cell that equals it may as well be a document.
+    may_repeat = sum(map(bool, names)) > 1
     name = str(path)
     width = None
     for line, cells, lines in _rows(file, name, header, quoting):
@@ -43,7 +47,7 @@ def table_records(
                 "--multiline-cells",
             )
         is_blank = not any(map(str.strip, cells))
-        if is_blank or (cells[0].strip() == names[0] and trimmed(cells) == names):  # Joined files repeat their header.
+        if is_blank or (may_repeat and cells[0].strip() == names[0] and trimmed(cells) == names):
             continue
         # Empty cells may trail, if they do from the first row on. Otherwise a delimiter was left unquoted.
         is_too_long = any(map(str.strip, cells[len(names) :]))
@@ -88,7 +92,7 @@ def _rows(file: IO[str], name: str, header: Row, quoting: bool) -> Iterator[tupl
     rows = csv.reader(
         lines(),
         delimiter=header.delimiter,
-        quoting=csv.QUOTE_MINIMAL if quoting else csv.QUOTE_NONE,
+        quoting=quote_mode(quoting),
         skipinitialspace=header.is_spaced,
         strict=True,
     )

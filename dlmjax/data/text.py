@@ -29,9 +29,10 @@ class Misread(UsageError):
 
     def with_options(self) -> UsageError:
         """Returns the error as someone who reads a corpus should see it."""
+        if not self.options:
+            return UsageError(str(self))
         keys = (f"data.{flag.removeprefix('--').removeprefix('no-').replace('-', '_')}" for flag in self.options)
-        hint = f" Or use {' or '.join(self.options)} ({', '.join(keys)} in a config)." * bool(self.options)
-        return UsageError(f"{self}{hint}")
+        return UsageError(f"{self} Or use {' or '.join(self.options)} ({', '.join(keys)} in a config).")
 
 
 class BadRecord(Misread):
