@@ -5,7 +5,10 @@ import warnings
 import pytest
 
 from dlmjax import Pattern
-from dlmjax.sampling import planners
+from dlmjax.corruption.gaussian import signal_shares
+from dlmjax.sampling import LatentDecoding, planners
+from dlmjax.sampling.continuous import idle as continuous_idle
+from dlmjax.sampling.continuous.loop import make_route
 from dlmjax.sampling.idle import warn_of_idle_options
 from dlmjax.sampling.jobs import Job
 from dlmjax.sampling.options import Decoding
@@ -59,3 +62,28 @@ def test_dreams_defaults_are_named_only_when_they_tie_every_score():
 
 def test_a_temperature_that_would_overflow_is_greedy():
     assert make_program(TRAITS, Decoding(temperature=1e-38)) == make_program(TRAITS, Decoding())
+
+
+@pytest.mark.parametrize(
+    ("given", "expected"),
+    [
+        ({}, ""),
+        ({"eta": 0.5, "steps": 2}, ""),
+        ({"eta": 0.5, "steps": 1}, "eta"),
+        ({"sampler": "ddim", "steps": 1}, ""),
+        ({"shares": (1, 1, 2), "steps": 4}, ""),
+        ({"shares": (1, 1, 2), "steps": 3}, "shares"),
+        ({"control_updates": 5}, "control_updates"),
+        ({"control": "a=b", "control_updates": 1, "fluency": 1}, ""),
+        ({"control": "a=b", "control_updates": 0}, ""),
+        ({"control": "a=b", "control_updates": 0, "fluency": 1}, "fluency"),
+        ({"control": "a=b", "control_updates": 1, "fluency": 1, "eta": 0}, "fluency"),
+        ({"control": "a=b", "steps": 2}, "control"),
+    ],
+)
+def test_a_continuous_option_is_named_only_where_it_does_nothing(given, expected):
+    options = LatentDecoding(**given).settled(2000)
+    route = make_route(signal_shares("sqrt", 2000), options)
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        continuous_idle.warn_of_idle_options(options, route, 2000)
+    assert " ".join(str(warning.message).split()[0] for warning in caught) == expected

@@ -19,7 +19,8 @@ from dlmjax.processes.gaussian.scores import denoising_scores
 from dlmjax.processes.types import Course, Model, Request, Rows, Scores
 from dlmjax.sampling import LatentDecoding, Sample
 from dlmjax.sampling.continuous.consensus import consensus
-from dlmjax.sampling.continuous.loop import Guidance, make_route, sample_tokens
+from dlmjax.sampling.continuous.idle import warn_of_idle_options
+from dlmjax.sampling.continuous.loop import Guidance, Route, make_route, sample_tokens
 from dlmjax.sampling.continuous.options import wanted_labels
 
 
@@ -67,9 +68,14 @@ class Gaussian(Process):
         if not request.prompts:
             return []
         rows = lay_out(model, request, options.max_new_tokens)
+        latent = model.config.latent
+        assert latent is not None
+        route = make_route(signal_shares(latent.schedule, latent.steps), options)
+        warn_of_idle_options(options, route, latent.steps)
+        filled_rows = _fill(model, rows, route, options)
         end_ids = (model.tokenizer.eos_id, *request.end_ids)
         samples = []
-        for prompt, free, filled in zip(request.prompts, rows.free, _fill(model, rows, options), strict=True):
+        for prompt, free, filled in zip(request.prompts, rows.free, filled_rows, strict=True):
             candidates = [cut_at_end(tokens[free].tolist(), end_ids) for tokens in filled]
             texts = [model.tokenizer.decode_after(prompt, candidate.tokens) for candidate in candidates]
             samples.append(candidates[consensus(texts)])
@@ -85,10 +91,8 @@ class Gaussian(Process):
         return denoising_scores(model, rows, **protocol)
 
 
-def _fill(model: Model, rows: Rows, options: LatentDecoding) -> np.ndarray:
+def _fill(model: Model, rows: Rows, route: Route, options: LatentDecoding) -> np.ndarray:
     """Returns [prompts, candidates, L] tokens. A prompt's candidates are rows of one batch."""
-    latent = model.config.latent
-    assert latent is not None
     prompts, width = rows.tokens.shape
     identities = np.indices((prompts, options.candidates), np.int32).reshape(2, -1).T
 
@@ -101,7 +105,6 @@ def _fill(model: Model, rows: Rows, options: LatentDecoding) -> np.ndarray:
         room = width - rows.is_prefix.sum(axis=1).max()
         labels = wanted_labels(options.control, model.config.classifier, room)
         guidance = Guidance(labels, float(options.fluency or 0), options.control_updates)
-    route = make_route(signal_shares(latent.schedule, latent.steps), options)
     fixed = model.network, route, guidance, np.uint32(options.seed)
     fill = functools.partial(sample_tokens, *fixed, vocab_size=model.tokenizer.vocab_size, clamp=options.clamp)
     size = min(options.batch_size, prompts) * options.candidates

@@ -48,6 +48,11 @@ def make_route(abar: np.ndarray, options: LatentDecoding) -> Route:
     return Route(t.astype(np.int32), ReverseStep(*(field.astype(np.float32) for field in fields)), count)
 
 
+def is_guided(t: Array | np.ndarray, total: int) -> Array | np.ndarray:
+    """Whether a control moves the latents of step `t`, of `total`."""
+    return t >= _UNGUIDED_SHARE * total
+
+
 def descend(
     predict: Callable[[Array, Array], Array],
     route: Route,
@@ -106,8 +111,8 @@ def sample_tokens(
             gradient = jax.grad(cost)(latents) * ~is_source[..., None]
             return latents - _GUIDANCE_RATE * gradient / (jnp.abs(gradient) + 1e-10)
 
-        is_guided = t >= _UNGUIDED_SHARE * model.latent.steps
-        return jax.lax.fori_loop(0, jnp.where(is_guided, guidance.updates, 0), update, latents)
+        updates = jnp.where(is_guided(t, model.latent.steps), guidance.updates, 0)
+        return jax.lax.fori_loop(0, updates, update, latents)
 
     keys = jax.vmap(lambda ids: functools.reduce(jax.random.fold_in, ids, jax.random.key(seed)))(identity)
     latents = descend(predict, route, keys, model.embed(tokens), is_source, guide if guidance else None)
