@@ -16,7 +16,7 @@ from dlmjax.evaluation.generation import Judges, reference_figures, text_measure
 from dlmjax.inference.exporting import _read_differently
 from dlmjax.storage import finding
 from dlmjax.storage.hub.families import DREAM, LLADA, LLADA2
-from tests.helpers import MASK, language_model
+from tests.helpers import MASK, language_model, stories, write_jsonl
 
 
 @pytest.mark.parametrize("given", [{"prompts": ["a", "\ud83d"]}, {"chat": True}, {"suffixes": ["b", "\ud83d"]}])
@@ -35,9 +35,20 @@ def test_a_hub_id_needs_no_owner(monkeypatch):
         dlmjax.load("bert-base-uncased")
 
 
-def test_records_in_place_of_a_path_get_one_line():
-    with pytest.raises(UsageError, match=r"^data takes the paths[^\n]*$"):
-        dlmjax.evaluate("synthetic:markov", [{"text": "a"}] * 9)
+def test_records_are_bounded_as_their_file_is(trained, tmp_path):
+    records = [{"body": text} for text in stories(9)]
+    file = write_jsonl(tmp_path / "my data.jsonl", records)
+    found = [dlmjax.evaluate(trained, data, text_field="body") for data in (file, records, iter(records))]
+    assert found[0] == found[1] == found[2]
+
+
+@pytest.mark.parametrize(
+    ("data", "message"),
+    [(["Once upon a time? " * 99] * 9, "Give texts as records"), ([{"text": "a"}, 3, 4], r"data\[1\] is of type int")],
+)
+def test_data_that_is_neither_paths_nor_records_gets_one_line(data, message):
+    with pytest.raises(UsageError, match=rf"^[^\n]*{message}[^\n]*$"):
+        dlmjax.evaluate("synthetic:markov", data)
 
 
 def test_a_pipe_gets_the_first_frame_and_the_last(monkeypatch):

@@ -2,9 +2,11 @@
 
 import contextlib
 import dataclasses
+import glob
 import os
+import re
 import tempfile
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from jax.sharding import Mesh
@@ -16,6 +18,7 @@ from dlmjax.config.settings import DataSettings
 from dlmjax.core.errors import UsageError, suggestion
 from dlmjax.core.paths import PathLike, as_path
 from dlmjax.data.corpora import fingerprint_of, open_validation, reopen_selection, rows_of
+from dlmjax.data.memory import Records
 from dlmjax.data.readers import ReadOptions, inherited_options
 from dlmjax.data.rows import JoinedRows, Rows
 from dlmjax.display.console import Terminal
@@ -26,13 +29,14 @@ from dlmjax.parallel import hosts
 from dlmjax.storage.stored_model import StoredModel
 
 _SEQ_LEN = 1024
+_PATH = str | os.PathLike | UPath
 _LAYOUT_OPTIONS = ("seq_len", "pack", "separate_documents")
 _READ_OPTIONS = tuple(vars(ReadOptions()))
 
 
 def evaluate(
     model: PathLike | LanguageModel,
-    data: PathLike | Sequence[PathLike] | None = None,
+    data: PathLike | Iterable[Any] | None = None,
     *,
     max_rows: int | None = None,
     prefix_ratio: float | None = None,
@@ -51,13 +55,14 @@ def evaluate(
     Args:
       model: one in memory, or as in `dlmjax.load`.
       step, weights, dtype, mesh: as in `dlmjax.load`.
-      data: raw files or a prepared folder. By default the run's validation data.
+      data: raw files, a prepared folder, or records such as `{"text": ...}` in a list or a data set. A string is
+        always a path. By default the run's validation data.
       max_rows, prefix_ratio, draws, seed, batch_size: the command's flags of those names.
       quiet: print nothing.
       **data_options: its flags for laying out and reading rows, such as `seq_len` and `text_field`.
     """
-    files = _paths(data)
-    known = [*_LAYOUT_OPTIONS, *(_READ_OPTIONS if files else ())]
+    given = _paths_or_records(data)
+    known = [*_LAYOUT_OPTIONS, *(_READ_OPTIONS if given else ())]
     unknown = sorted(data_options.keys() - known)
     if unknown:
         fix = "It says how to read data: give that." if unknown[0] in _READ_OPTIONS else suggestion(unknown[0], known)
@@ -69,7 +74,7 @@ def evaluate(
         raise stored.process.lacks("bound. `dlmjax eval` gives any measures that it has in its place")
     is_ready = isinstance(model, LanguageModel) and dtype is None and mesh is None
     terminal = Terminal(quiet)
-    with open_rows(stored, files, data_options, terminal) as (rows, _), terminal.progress() as show:
+    with open_rows(stored, given, data_options, terminal) as (rows, _), terminal.progress() as show:
         bound = continuation_bound(
             model if is_ready else load_stored(stored, dtype, mesh),  # type: ignore[arg-type]
             rows,
@@ -85,10 +90,10 @@ def evaluate(
 
 @contextlib.contextmanager
 def open_rows(
-    stored: StoredModel, files: Sequence[str] | None, changes: Mapping[str, Any], terminal: Terminal
+    stored: StoredModel, given: Sequence[str] | Records | None, changes: Mapping[str, Any], terminal: Terminal
 ) -> Iterator[tuple[Rows, dict[str, Any]]]:
     """Yields the rows, and the settings that identify them. `changes` are keys of the config's `data`."""
-    if not (files or stored.validation):
+    if not (given or stored.validation):
         raise UsageError(
             f"{stored.folder or 'This model'} is not a workdir, so it has no validation data. Give --data."
         )
@@ -96,15 +101,16 @@ def open_rows(
     trained: dict[str, Any] = {"seq_len": min(_SEQ_LEN, context)}
     if stored.run_config:  # A key that was added since takes the value that the run behaved by.
         trained = nest(earlier_defaults() | flatten(stored.run_config))["data"]
-    if files:
-        changes = {"valid": files} | inherited_options(trained, changes)
+    records = given if isinstance(given, Records) else None
+    if given:
+        changes = {"valid": [] if records else given} | inherited_options(trained, changes)
         trained = {key: value for key, value in trained.items() if key not in _READ_OPTIONS}
     data = parse_settings({"data": {**trained, **changes}}).data
     if data.seq_len > context:
         terminal.say(f"Note: rows of {data.seq_len} tokens are longer than the model's context of {context}.")
     with tempfile.TemporaryDirectory() as scratch:
-        if files:
-            selections = open_validation(data, stored.tokenizer, as_path(scratch), terminal.say)
+        if given:
+            selections = open_validation(data, stored.tokenizer, as_path(scratch), terminal.say, records)
         else:
             assert stored.folder is not None
             selections = [reopen_selection(kept, stored.folder) for kept in stored.validation]
@@ -127,10 +133,18 @@ def _layout(data: DataSettings, pairs: bool) -> str:
     return "packed (--pack), and documents attend to each other (--no-separate-documents)"
 
 
-def _paths(data: Any) -> list[str]:
+def _paths_or_records(data: Any) -> list[str] | Records:
     if data is None:
         return []
-    paths = data if isinstance(data, Sequence) and not isinstance(data, str) else [data]
-    if not all(isinstance(path, str | os.PathLike | UPath) for path in paths):
-        raise UsageError("data takes the paths of files or of a token store, and not records. Save them to a file.")
-    return [str(path) for path in paths if path]
+    items = Records([data] if isinstance(data, _PATH) else data)
+    if not all(isinstance(item, _PATH) for item in items):
+        return items
+    paths = [str(path) for path in items if path]
+    for index, path in enumerate(paths):
+        may_be_text = re.search(r"\s", path) and not re.search(r"\*|://", path)
+        if may_be_text and not glob.glob(os.path.expanduser(path)) and not os.path.exists(path):
+            raise UsageError(
+                f"data[{index}], {path[:60]!r}, does not exist, and a string is taken for a path. "
+                'Give texts as records: [{"text": text} for text in texts].'
+            )
+    return paths
