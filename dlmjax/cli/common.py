@@ -9,6 +9,8 @@ from typing import TYPE_CHECKING, Any
 from dlmjax.core.errors import UsageError
 
 if TYPE_CHECKING:
+    from jax.sharding import Mesh
+
     from dlmjax.inference.language_model import LanguageModel
     from dlmjax.storage.stored_model import StoredModel
 
@@ -21,6 +23,9 @@ def add_model_arguments(parser: argparse.ArgumentParser, sharding: bool = True) 
     parser.add_argument("model", metavar="MODEL", help="a workdir, a saved model, a Hugging Face folder or a hub id")
     group = parser.add_argument_group("loading")
     group.add_argument("--step", type=int, help="which checkpoint (default: the newest)")
+    group.add_argument(
+        "--average", metavar="WHICH", help="take the mean weights of checkpoints: all, last:N, or steps such as 100,200"
+    )
     group.add_argument("--weights", choices=["raw", "ema"], help="default: the run's decoding.weights")
     group.add_argument("--dtype", choices=["float32", "bfloat16"])
     if not sharding:
@@ -32,14 +37,33 @@ def add_model_arguments(parser: argparse.ArgumentParser, sharding: bool = True) 
 
 def load_model(args: argparse.Namespace) -> tuple["StoredModel", "LanguageModel"]:
     from dlmjax.inference.loading import load_stored
-    from dlmjax.parallel.compile_cache import use_compile_cache
-    from dlmjax.parallel.mesh import make_mesh
+
+    network = run_code(args.code)
+    stored = find_stored(args).supplied(network=network)
+    return stored, load_stored(stored, args.dtype, prepare_devices(args))
+
+
+def find_stored(args: argparse.Namespace) -> "StoredModel":
+    from dlmjax.inference.loading import describe
     from dlmjax.storage.finding import shared_model
 
+    if args.average is None:
+        return shared_model(args.model, args.step, args.weights)
+    return describe(args.model, args.step, args.weights, args.average)
+
+
+def prepare_devices(args: argparse.Namespace) -> "Mesh":
+    from dlmjax.parallel.compile_cache import use_compile_cache
+    from dlmjax.parallel.mesh import make_mesh
+
     use_compile_cache()
-    network = run_code(args.code)
-    stored = shared_model(args.model, args.step, args.weights).supplied(network=network)
-    return stored, load_stored(stored, args.dtype, make_mesh(fsdp=args.fsdp, tensor=args.tensor))
+    return make_mesh(fsdp=args.fsdp, tensor=args.tensor)
+
+
+def checkpoint_settings(stored: "StoredModel") -> dict[str, Any]:
+    """Says which weights a result comes from."""
+    averaged = {"average": list(stored.averaged)} if stored.averaged else {}
+    return {"step": stored.step, "weights": stored.weights, **averaged}
 
 
 def run_code(file: str | None) -> Any:
@@ -65,12 +89,12 @@ def positive(text: str) -> int:
 
 
 def print_json(value: Any) -> None:
-    print(json.dumps(_without_nan(value), indent=2))
+    print(json.dumps(without_nan(value), indent=2))
 
 
-def _without_nan(value: Any) -> Any:
+def without_nan(value: Any) -> Any:
     if isinstance(value, dict):
-        return {key: _without_nan(item) for key, item in value.items()}
+        return {key: without_nan(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return [_without_nan(item) for item in value]
+        return [without_nan(item) for item in value]
     return None if isinstance(value, float) and not math.isfinite(value) else value

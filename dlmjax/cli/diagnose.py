@@ -5,7 +5,15 @@ import functools
 from pathlib import Path
 from typing import Any
 
-from dlmjax.cli.common import add_json_argument, add_model_arguments, given, positive, print_json, run_code
+from dlmjax.cli.common import (
+    add_json_argument,
+    add_model_arguments,
+    checkpoint_settings,
+    given,
+    positive,
+    print_json,
+    run_code,
+)
 from dlmjax.cli.reading import READ_OPTIONS, add_reading_arguments
 from dlmjax.core.errors import UsageError
 
@@ -28,7 +36,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_model_arguments(parser)
     parser.add_argument("others", nargs="*", metavar="MODEL", help="more models, to show side by side")
     flag = parser.add_argument
-    flag("--data", nargs="+", required=True, metavar="FILE", help="files, a prepared folder or a synthetic source")
+    flag(
+        "--data",
+        nargs="+",
+        action="extend",
+        required=True,
+        metavar="FILE",
+        help="files, a prepared folder or a synthetic source",
+    )
     flag("--out", metavar="DIR", help="for diagnosis.json and report.html (default: runs/diagnosis/NAME)")
     flag(
         "--measures",
@@ -61,16 +76,15 @@ def run(args: argparse.Namespace) -> None:
     from dlmjax.display.report import headlines, render_report
     from dlmjax.evaluation.diagnostics.protocol import Protocol
     from dlmjax.evaluation.diagnostics.run import DEFAULT_SEQ_LEN, Diagnosis
-    from dlmjax.inference.loading import load_stored
+    from dlmjax.inference.loading import describe, load_stored
     from dlmjax.parallel.compile_cache import use_compile_cache
     from dlmjax.parallel.mesh import make_mesh
-    from dlmjax.storage.finding import find_model
     from dlmjax.storage.workdir.record import is_workdir
 
     def find(name: str) -> Any:
         # Among several models, a step or a moving average can be meant only for the workdirs.
         chooses = not args.others or is_workdir(as_path(name))
-        model = find_model(name, args.step, args.weights) if chooses else find_model(name)
+        model = describe(name, args.step, args.weights, args.average) if chooses else describe(name, None, None)
         return model.supplied(network=network) if model.own_network else model
 
     network = run_code(args.code)
@@ -100,9 +114,9 @@ def run(args: argparse.Namespace) -> None:
         {name: functools.partial(load_stored, model, args.dtype, mesh) for name, model in stored.items()}
     )
     for entry in result["models"]:
-        step = stored[entry["name"]].step if entry["name"] in stored else None
-        if step is not None:
-            entry |= {"step": step, "weights": stored[entry["name"]].weights}
+        model = stored.get(entry["name"])
+        if model and (model.step is not None or model.averaged):
+            entry |= checkpoint_settings(model)
     write_json(out / "diagnosis.json", result)
     write_whole(out / "report.html", render_report(result))
     if args.json:

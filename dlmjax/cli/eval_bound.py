@@ -1,7 +1,6 @@
 """What `dlmjax eval` gives by default: the continuation bound, or else the process's own scores and BLEU."""
 
 import argparse
-import dataclasses
 from typing import Any
 
 from dlmjax.core.errors import UsageError
@@ -27,16 +26,26 @@ def measure(
 
 
 def _bound_figures(model: Any, rows: Any, protocol: dict[str, Any], progress: Any) -> tuple[dict[str, Any], list[str]]:
-    from dlmjax.evaluation.likelihood import continuation_bound
+    from dlmjax.evaluation.sources import bound_figures
 
-    bound = continuation_bound(model, rows, progress=progress, **protocol)
-    error = "" if bound.nelbo_stderr is None else f" ± {bound.nelbo_stderr:.4f}"
-    return dataclasses.asdict(bound), [
-        f"continuation {'NLL (exact)' if bound.exact else 'bound'}: {bound.nelbo:.4f}{error} nats a token",
-        f"perplexity: {bound.perplexity:.2f}",
-        *([] if bound.bits_per_byte is None else [f"bits a byte: {bound.bits_per_byte:.4f}"]),
-        f"scored: {bound.tokens:,} tokens in {bound.rows:,} rows of {len(rows[0].tokens)}",
-    ]
+    bound = bound_figures(model, rows, progress=progress, **protocol)
+    lines = [f"continuation {'NLL (exact)' if bound['exact'] else 'bound'}: {_nats(bound)}"]
+    lines.append(f"perplexity: {bound['perplexity']:.2f}")
+    if bound["bits_per_byte"] is not None:
+        lines.append(f"bits a byte: {bound['bits_per_byte']:.4f}")
+    lines.append(f"scored: {bound['tokens']:,} tokens in {bound['rows']:,} rows of {len(rows[0].tokens)}")
+    return bound, lines + [f"source {name}: {_summary(own)}" for name, own in bound.get("by_source", {}).items()]
+
+
+def _summary(bound: dict[str, Any] | None) -> str:
+    if bound is None:
+        return "no token was scored. Raise any --max-rows, or give it alone."
+    return f"{_nats(bound)}, perplexity {bound['perplexity']:.2f}, {bound['tokens']:,} tokens in {bound['rows']:,} rows"
+
+
+def _nats(bound: dict[str, Any]) -> str:
+    error = "" if bound["nelbo_stderr"] is None else f" ± {bound['nelbo_stderr']:.4f}"
+    return f"{bound['nelbo']:.4f}{error} nats a token"
 
 
 def _other_figures(

@@ -1,16 +1,17 @@
 """The measures of `dlmjax eval` that decode: tasks, text and proteins."""
 
 import argparse
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
-from dlmjax.cli.common import given, positive
+from dlmjax.cli.common import positive
+from dlmjax.cli.eval_tasks import Tasks, task_lines
 
-Measure = Callable[[Any, dict[str, Any]], dict[str, float]]
+Measure = Callable[[Any, dict[str, Any]], dict[str, Any]]
 """Takes a model and decoding arguments."""
 
 NEEDS = {
-    **dict.fromkeys(("data_dir", "allow_code", "fewshot", "chat"), ("tasks",)),
+    **dict.fromkeys(("data_dir", "allow_code", "fewshot", "chat", "save_items"), ("tasks",)),
     **dict.fromkeys(("perplexity_judge", "bertscore_judge", "mauve_judge"), ("measures",)),
     "fold_judge": ("lengths",),
     "samples": ("tasks", "lengths"),
@@ -22,54 +23,59 @@ _PROTEINS = 100
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     flag = parser.add_argument_group("tasks").add_argument
-    flag("--tasks", type=_names, metavar="A,B", help="lm-evaluation-harness's, and humaneval_infilling")
+    flag(
+        "--tasks", type=_names, action="extend", metavar="A,B", help="lm-evaluation-harness's, and humaneval_infilling"
+    )
     flag("--data-dir", metavar="DIR", help="read gsm8k/, piqa/, mbpp/ and humaneval/ here (default: the hub)")
     flag("--allow-code", action="store_true", default=None, help="run generated code on this machine")
     flag("--fewshot", type=int, metavar="N", help="examples in a prompt (default: the task's own number)")
     flag("--chat", action="store_true", default=None, help="put prompts in the chat template")
+    flag("--save-items", metavar="FILE", help="write each item's prompt, answer and scores, as JSON Lines")
     flag("--samples", type=positive, metavar="N", help=f"for each code problem (1), or protein length ({_PROTEINS})")
     flag = parser.add_argument_group("measures of the text generated from the data's prompts").add_argument
     flag(
         "--measures",
         type=_names,
+        action="extend",
         metavar="A,B",
         help="bleu, corpus_bleu, rouge, distinct, repetition, self_bleu, perplexity, bertscore or mauve",
     )
     for name, default in (("perplexity", "gpt2-large"), ("bertscore", "roberta-large"), ("mauve", "gpt2-large")):
         flag(f"--{name}-judge", metavar="JUDGE", help=f"a hub id or a folder (default: {default})")
     flag = parser.add_argument_group("proteins").add_argument
-    flag("--lengths", type=_lengths, metavar="N,N", help="sample sequences of these lengths, and measure them")
+    flag(
+        "--lengths",
+        type=_lengths,
+        action="extend",
+        metavar="N,N",
+        help="sample sequences of these lengths, and measure them",
+    )
     flag("--fold-judge", metavar="JUDGE", help="also fold them, with facebook/esmfold_v1 or the like")
 
 
 def make_measure(args: argparse.Namespace, stored: Any, rows: Any, progress: Callable[[int, int], None]) -> Measure:
-    parts = [
-        *([_tasks(args, progress)] if args.tasks else []),
+    parts: list[Measure] = [
+        *([Tasks(args, progress)] if args.tasks else []),
         *([_text(args, stored, rows, progress)] if args.measures else []),
         *([_proteins(args, stored)] if args.lengths else []),
     ]
     return lambda model, decoding: {key: value for part in parts for key, value in part(model, decoding).items()}
 
 
-def split_figures(figures: dict[str, float]) -> tuple[dict[str, float], dict[str, float]]:
-    """Returns the model's figures, and the references' under the same names."""
+def split_figures(figures: Mapping[str, Any]) -> tuple[dict[str, float], dict[str, float]]:
+    """Returns the model's figures that are numbers, and the references' under the same names."""
     from dlmjax.evaluation.generation import REFERENCE
 
-    own = {name: value for name, value in figures.items() if not name.startswith(REFERENCE)}
+    numbers = {name: value for name, value in figures.items() if isinstance(value, int | float)}
+    own = {name: value for name, value in numbers.items() if not name.startswith(REFERENCE)}
     return own, {name: figures[REFERENCE + name] for name in own if REFERENCE + name in figures}
 
 
-def figure_lines(figures: dict[str, float]) -> list[str]:
+def figure_lines(figures: Mapping[str, Any]) -> list[str]:
     own, references = split_figures(figures)
     beside = {name: f" (references: {value:.4f})" for name, value in references.items()}
-    return [f"{name}: {value:.4f}{beside.get(name, '')}" for name, value in own.items()]
-
-
-def _tasks(args: argparse.Namespace, progress: Callable[[int, int], None]) -> Measure:
-    from dlmjax.evaluation.tasks import run_tasks
-
-    options = given(args, ("data_dir", "allow_code", "fewshot", "chat", "samples", "draws", "limit"))
-    return lambda model, decoding: run_tasks(model, args.tasks, progress=progress, **options, **decoding)
+    lines = [f"{name}: {value:.4f}{beside.get(name, '')}" for name, value in own.items()]
+    return lines + task_lines(figures.get("by_task", {}))
 
 
 def _text(args: argparse.Namespace, stored: Any, rows: Any, progress: Callable[[int, int], None]) -> Measure:

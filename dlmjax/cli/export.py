@@ -21,5 +21,5 @@ def run(args: argparse.Namespace) -> None:
         )
     from dlmjax.inference.exporting import export
 
-    export(args.model, args.out, step=args.step, weights=args.weights, dtype=args.dtype)
+    export(args.model, args.out, step=args.step, average=args.average, weights=args.weights, dtype=args.dtype)
     print(f"Exported {args.model} to {args.out}")

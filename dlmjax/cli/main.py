@@ -12,6 +12,7 @@ from collections.abc import Sequence
 import dlmjax
 from dlmjax.cli import bench, compare, diagnose, evaluate, export, plan, prepare, reproduce, sample, train, win_rate
 from dlmjax.cli.hosts import add_host_arguments, on_every_host
+from dlmjax.cli.repeats import Parser, warn_of_repeats
 from dlmjax.cli.warning_lines import plain_warnings
 from dlmjax.core.errors import TrainingDiverged, UsageError
 from dlmjax.parallel.cluster import keep_libtpu_local
@@ -60,7 +61,7 @@ def _run(args: argparse.Namespace) -> None:
 
 
 def parse(argv: Sequence[str]) -> argparse.Namespace:
-    parser = argparse.ArgumentParser(prog="dlmjax", description=dlmjax.__doc__, allow_abbrev=False)
+    parser = Parser(prog="dlmjax", description=dlmjax.__doc__, allow_abbrev=False)
     parser.add_argument("--version", action="version", version=f"dlmjax {dlmjax.__version__}")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
     for name, module in _COMMANDS.items():
@@ -72,6 +73,9 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
     args, unknown = parser.parse_known_args(words, argparse.Namespace(overrides=overrides))
     if unknown:
         raise UsageError(_explain_unknown(unknown[0], args.command, commands.choices[args.command]))
+    keys = [(f"--config.{key}", value) for key, value in overrides]
+    options = [(f"--{name.replace('_', '-')}", value) for name, value in getattr(args, "option", ())]
+    warn_of_repeats([*commands.choices[args.command].given, *keys, *options])
     return args
 
 

@@ -9,7 +9,14 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 import dlmjax
-from dlmjax.cli.common import add_json_argument, add_model_arguments, load_model, positive, print_json
+from dlmjax.cli.common import (
+    add_json_argument,
+    add_model_arguments,
+    checkpoint_settings,
+    load_model,
+    positive,
+    print_json,
+)
 from dlmjax.cli.decoding import add_continuous_arguments, add_decoding_arguments, given_decoding
 from dlmjax.core.errors import UsageError
 
@@ -86,12 +93,7 @@ def run(args: argparse.Namespace) -> None:
             | {key: value for key, value in dataclasses.asdict(sample).items() if value is not None}
             for prompt, suffix, sample in zip(prompts, suffixes, samples, strict=True)
         ]
-        source = {
-            "step": stored.step,
-            "weights": stored.weights,
-            "dtype": model.config.dtype,
-            "dlmjax": dlmjax.__version__,
-        }
+        source = checkpoint_settings(stored) | {"dtype": model.config.dtype, "dlmjax": dlmjax.__version__}
         options = vars(model.options(decoding))
         settings = source | {"process": model.process.name, "pattern": vars(model.pattern), "chat": args.chat} | options
         print_json(

@@ -3,7 +3,7 @@
 import dataclasses
 import logging
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from dlmjax.core.errors import UsageError
@@ -46,6 +46,7 @@ def complete(
     *,
     suffixes: Sequence[Sequence[int]] | None = None,
     progress: Progress = no_progress,
+    on_cut: Callable[[int], None] = lambda index: None,
 ) -> list[str]:
     """Returns each prompt's continuation, cut at the first stop string.
 
@@ -57,6 +58,7 @@ def complete(
       decoding: the user's arguments, which win. Stop strings and `eos_ids` add up.
       suffixes: one for each prompt, to fill the gap between the two.
       progress: called after each few hundred prompts.
+      on_cut: called with the index of each prompt that does not fit.
     """
     context = model.config.context_length
     pairs = list(zip(prompts, suffixes or [()] * len(prompts), strict=True))
@@ -73,9 +75,11 @@ def complete(
         room = context  # The context slides along.
     if room < 1:
         raise UsageError(f"max_new_tokens leaves a prompt no room in the model's context of {context}. Lower it.")
-    cut = sum(len(prompt) + len(suffix) > room for prompt, suffix in pairs)
+    cut = [index for index, (prompt, suffix) in enumerate(pairs) if len(prompt) + len(suffix) > room]
+    for index in cut:
+        on_cut(index)
     if cut:
-        _logger.warning(f"Note: {cut:,} of {len(pairs):,} prompts were cut to {room} tokens, to fit the context.")
+        _logger.warning(f"Note: {len(cut):,} of {len(pairs):,} prompts were cut to {room} tokens, to fit the context.")
 
     texts: list[str] = []
     for first in range(0, len(pairs), _PROMPTS_A_CALL):

@@ -12,6 +12,21 @@ def row_limit(model: LanguageModel) -> int:
     return model.config.context_length + model.process.is_exact
 
 
+def answer_fits(model: LanguageModel, answer: Sequence[int]) -> bool:
+    return len(answer) + model.pattern.reads_previous_output <= row_limit(model)
+
+
+def in_windows(model: LanguageModel, pair: Pair) -> list[Pair]:
+    """Cuts an answer that does not fit into pieces of half a row, each with the text before it as its context."""
+    context, answer = pair
+    if answer_fits(model, answer):
+        return [pair]
+    limit = row_limit(model)
+    size = limit // 2
+    starts = range(0, len(answer), size)
+    return [([*context, *answer[:start]][-limit:], answer[start : start + size]) for start in starts]
+
+
 def log_likelihoods(
     model: LanguageModel,
     pairs: Sequence[Pair],

@@ -1,7 +1,7 @@
 """The continuation bound of a model, on given files or on the data that its run validated on."""
 
 import contextlib
-import dataclasses
+import functools
 import glob
 import os
 import re
@@ -20,12 +20,13 @@ from dlmjax.core.paths import PathLike, as_path
 from dlmjax.data.corpora import fingerprint_of, open_validation, reopen_selection, rows_of
 from dlmjax.data.memory import Records
 from dlmjax.data.readers import ReadOptions, inherited_options
-from dlmjax.data.rows import JoinedRows, Rows
 from dlmjax.display.console import Terminal
-from dlmjax.evaluation.likelihood import continuation_bound
+from dlmjax.evaluation.checkpoints import over_checkpoints
+from dlmjax.evaluation.sources import NamedRows, bound_figures
 from dlmjax.inference.language_model import LanguageModel
 from dlmjax.inference.loading import describe, load_stored
 from dlmjax.parallel import hosts
+from dlmjax.storage.series import Steps, find_checkpoints
 from dlmjax.storage.stored_model import StoredModel
 
 _SEQ_LEN = 1024
@@ -44,6 +45,8 @@ def evaluate(
     seed: int = 0,
     batch_size: int = 16,
     step: int | None = None,
+    average: Steps | None = None,
+    checkpoints: Steps | None = None,
     weights: str | None = None,
     dtype: str | None = None,
     mesh: Mesh | None = None,
@@ -54,7 +57,8 @@ def evaluate(
 
     Args:
       model: one in memory, or as in `dlmjax.load`.
-      step, weights, dtype, mesh: as in `dlmjax.load`.
+      step, average, weights, dtype, mesh: as in `dlmjax.load`.
+      checkpoints: `all`, `last:N` or a list of steps, to get a list of their figures under this name.
       data: raw files, a prepared folder, or records such as `{"text": ...}` in a list or a data set. A string is
         always a path. By default the run's validation data.
       max_rows, prefix_ratio, draws, seed, batch_size: the command's flags of those names.
@@ -69,15 +73,19 @@ def evaluate(
         raise UsageError(f"Unexpected argument {unknown[0]}. {fix}")
     if min(draws, batch_size, 1 if max_rows is None else max_rows) < 1 or seed < 0:
         raise UsageError("max_rows, draws and batch_size must be at least 1, and seed at least 0.")
-    stored = describe(model, step, weights)
+    stored = describe(model, step, weights, average)
     if not stored.process.has_bound:
         raise stored.process.lacks("bound. `dlmjax eval` gives any measures that it has in its place")
-    is_ready = isinstance(model, LanguageModel) and dtype is None and mesh is None
+    series = []
+    if checkpoints is not None:
+        if isinstance(model, LanguageModel) or step is not None or average is not None:
+            raise UsageError("checkpoints takes a workdir, and neither step nor average.")
+        series = find_checkpoints(model, checkpoints, weights)
     terminal = Terminal(quiet)
     with open_rows(stored, given, data_options, terminal) as (rows, _), terminal.progress() as show:
-        bound = continuation_bound(
-            model if is_ready else load_stored(stored, dtype, mesh),  # type: ignore[arg-type]
-            rows,
+        measure = functools.partial(
+            bound_figures,
+            rows=rows,
             max_rows=max_rows,
             prefix_ratio=prefix_ratio,
             draws=draws,
@@ -85,13 +93,17 @@ def evaluate(
             batch_size=batch_size,
             progress=lambda done, total: show(done / total, f"{done:,}/{total:,}"),
         )
-    return dataclasses.asdict(bound)
+        if series:
+            return over_checkpoints(series, measure, dtype, mesh, terminal)
+        if isinstance(model, LanguageModel) and dtype is None and mesh is None:
+            return measure(model)
+        return measure(load_stored(stored, dtype, mesh))
 
 
 @contextlib.contextmanager
 def open_rows(
     stored: StoredModel, given: Sequence[str] | Records | None, changes: Mapping[str, Any], terminal: Terminal
-) -> Iterator[tuple[Rows, dict[str, Any]]]:
+) -> Iterator[tuple[NamedRows, dict[str, Any]]]:
     """Yields the rows, and the settings that identify them. `changes` are keys of the config's `data`."""
     if not (given or stored.validation):
         raise UsageError(
@@ -115,8 +127,10 @@ def open_rows(
             assert stored.folder is not None
             selections = [reopen_selection(kept, stored.folder) for kept in stored.validation]
         hosts.require_same({"the data": fingerprint_of(selections)})
-        rows = JoinedRows(rows_of(selections, data, stored.tokenizer, "validation", terminal.say))
-        origin: dict[str, Any] = {"data": data.valid or data.train, "data_sha256": fingerprint_of(selections)}
+        sources = rows_of(selections, data, stored.tokenizer, "validation", terminal.say)
+        paths = data.valid or data.train
+        rows = NamedRows(sources, paths if len(sources) > 1 else ["data"])
+        origin: dict[str, Any] = {"data": paths, "data_sha256": fingerprint_of(selections)}
         origin["layout"] = "; ".join(dict.fromkeys(_layout(data, part.store.pairs) for part in selections))
         yield rows, origin | {key: getattr(data, key) for key in (*_LAYOUT_OPTIONS, "eos_fill")}
 

@@ -1,6 +1,5 @@
 """A model's score on held-out rows: the continuation bound, or what its process has in place of one."""
 
-import dataclasses
 from typing import Any
 
 import grain
@@ -28,4 +27,4 @@ def held_out_scores(model: LanguageModel, rows: Rows, **protocol: Any) -> Scores
         **{f"by_position/{span}": value for span, value in bound.by_position.items()},
     }
     error = "" if bound.nelbo_stderr is None else f" ± {bound.nelbo_stderr:.3f}"
-    return Scores(dataclasses.asdict(bound), metrics, f"continuation bound {bound.nelbo:.3f}{error} nats a token")
+    return Scores(bound.figures(), metrics, f"continuation bound {bound.nelbo:.3f}{error} nats a token")

@@ -4,6 +4,7 @@ A document's prefix is given, clean and unscored, and the model's process bounds
 estimates, at noise levels that are spread evenly over all the rows.
 """
 
+import collections
 import dataclasses
 import functools
 import itertools
@@ -47,6 +48,14 @@ class Bound:
     """The mean for a scored token by noise level: under masking, its CE by the share that was masked."""
     by_position: dict[str, float]
     """The bound a token, by position in the document."""
+    by_source: dict[str, "Bound"] = dataclasses.field(default_factory=dict)
+    """The share of the same estimates that belongs to each source with a token to score, if sources were named."""
+
+    def figures(self) -> dict[str, Any]:
+        """Returns the fields as JSON values, with `by_source` only if it has entries."""
+        own = {name: value for name, value in vars(self).items() if name != "by_source"}
+        by_source = {name: bound.figures() for name, bound in self.by_source.items()}
+        return own | {"by_source": by_source} if by_source else own
 
 
 class _Question(NamedTuple):
@@ -58,6 +67,7 @@ class _Question(NamedTuple):
 class _Key(NamedTuple):
     """How the answers to one row are added up."""
 
+    row: int
     tokens: np.ndarray
     positions: np.ndarray
     is_real: np.ndarray
@@ -74,6 +84,7 @@ def continuation_bound(
     seed: int = 0,
     batch_size: int = 16,
     progress: Callable[[int, int], None] = lambda done, total: None,
+    source_of: Callable[[int], str] | None = None,
 ) -> Bound:
     """Bounds the negative log-likelihood of continuations. Rows, splits and masks depend on `seed` alone.
 
@@ -86,6 +97,7 @@ def continuation_bound(
       seed: for the sample of rows, the splits and the masks.
       batch_size: rows in a forward pass. It does not change the result, unless the process draws from its key.
       progress: called with the passes over rows that are done, and their total.
+      source_of: names a row's source, for `by_source`.
     """
     if not model.process.has_bound:
         raise model.process.lacks("bound")
@@ -100,7 +112,9 @@ def continuation_bound(
 
     shards = shard_count("rows", model.mesh)
     batch_size = -(-min(batch_size, count * draws) // shards) * shards
-    tally = _Tally(len(rows[0].tokens), model.tokenizer.byte_lengths)
+    new_tally = functools.partial(_Tally, len(rows[0].tokens), model.tokenizer.byte_lengths)
+    tally = new_tally()
+    source_tallies: dict[str, _Tally] = collections.defaultdict(new_tally)
     while group := list(itertools.islice(asked, batch_size)):
         questions = [question for question, _ in group]
         questions += [jax.tree.map(np.zeros_like, questions[0])] * (batch_size - len(group))
@@ -109,9 +123,13 @@ def continuation_bound(
         with jax.set_mesh(model.mesh):
             estimates = fetch(_estimate(model.process, model.pattern, model.context, model.network, stacked, identity))
         for row, (_, key) in enumerate(group):
-            tally.add(key, *(field[row].astype(np.float64) for field in estimates))
+            estimate = [field[row].astype(np.float64) for field in estimates]
+            tally.add(key, *estimate)
+            if source_of:
+                source_tallies[source_of(key.row)].add(key, *estimate)
         progress(len(tally.losses), count * draws)
-    return tally.bound(draws, exact)
+    by_source = {name: own.bound(draws, exact) for name, own in source_tallies.items() if own.has_tokens}
+    return dataclasses.replace(tally.bound(draws, exact), by_source=by_source)
 
 
 def _ask(
@@ -128,7 +146,7 @@ def _ask(
         columns = np.arange(len(tokens))
         positions = columns - np.maximum.accumulate(columns * (segments != np.roll(segments, 1)))
         continuation = (segments > 0) & ~is_prefix
-        key = _Key(tokens, positions, is_real=continuation & ~batch.extras["is_fill"])
+        key = _Key(index, tokens, positions, is_real=continuation & ~batch.extras["is_fill"])
         for level in row_levels:
             ranks = _random_ranks(continuation, segments, row_rng).astype(np.int32)
             yield _Question(Rows(tokens, segments, is_prefix, continuation), np.array([level], np.float32), ranks), key
@@ -181,10 +199,14 @@ class _Tally:
         np.add.at(self._by_position, (0, position_bins), weights[scored] * nats[scored])
         np.add.at(self._by_position, (1, position_bins), weights[scored])
 
+    @property
+    def has_tokens(self) -> bool:
+        return any(self._counts)
+
     def bound(self, draws: int, exact: bool) -> Bound:
         losses = np.reshape(self.losses, (-1, draws))
         counts = np.reshape(self._counts, (-1, draws))
-        if not counts.sum():
+        if not self.has_tokens:
             raise UsageError("The data leaves no token to score after its prefixes. Give longer documents.")
         nelbo = float(losses.sum() / counts.sum())
         # The standard error of a ratio of sums, with all the draws of a row as one observation.

@@ -19,6 +19,7 @@ from dlmjax.storage.hub import configs
 from dlmjax.storage.hub.families import Family
 from dlmjax.storage.hub.tensors import tensor_places
 from dlmjax.storage.hub.writing import write_tensors
+from dlmjax.storage.series import Steps
 from dlmjax.storage.workdir.stored_process import store_process
 
 
@@ -27,6 +28,7 @@ def export(
     out: PathLike,
     *,
     step: int | None = None,
+    average: Steps | None = None,
     weights: str | None = None,
     dtype: str | None = None,
     mesh: Mesh | None = None,
@@ -35,7 +37,7 @@ def export(
 
     Args:
       model: one in memory, or as in `dlmjax.load`.
-      step, weights, mesh: as in `dlmjax.load`.
+      step, average, weights, mesh: as in `dlmjax.load`.
       out: a local folder that is new or empty. It is filled whole or not at all.
       dtype: `float32` or `bfloat16`. By default a workdir's float32, or each tensor's own type.
     """
@@ -48,7 +50,7 @@ def export(
         raise UsageError(f"{folder} is not a new or empty local folder. Nothing was changed: choose another.")
     if dtype not in (None, "float32", "bfloat16"):
         raise UsageError(f"dtype must be float32 or bfloat16; got {dtype!r}.")
-    stored = describe(model, step, weights)
+    stored = describe(model, step, weights, average)
     # A Hugging Face folder names no process, so whoever loads it assumes the one that its pattern implies.
     if stored.process != implied_process(stored.pattern) or stored.own_network:
         kind = stored.own_network.name if stored.own_network else store_process(stored.process).name
@@ -56,6 +58,8 @@ def export(
             f"This is a {kind} model, which no Hugging Face family can hold. Share its workdir, or use its save(path)."
         )
     config = configs.write_config(stored.config, stored.pattern, stored.hub_config, trained=not stored.published)
+    if stored.averaged:
+        config["dlmjax"]["averaged_steps"] = list(stored.averaged)
     if stored.run_config is not None:
         ends = list(dict.fromkeys([stored.tokenizer.eos_id, *configs.eos_ids(config)]))
         config["eos_token_id"] = ends if len(ends) > 1 else ends[0]

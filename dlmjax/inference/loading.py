@@ -14,6 +14,7 @@ from dlmjax.models.params import Params
 from dlmjax.parallel.mesh import make_mesh
 from dlmjax.processes import Process
 from dlmjax.storage.finding import find_model
+from dlmjax.storage.series import Steps, find_average
 from dlmjax.storage.stored_model import StoredModel, decoding_defaults
 
 
@@ -21,6 +22,7 @@ def load(
     model: PathLike,
     *,
     step: int | None = None,
+    average: Steps | None = None,
     weights: str | None = None,
     dtype: str | None = None,
     mesh: Mesh | None = None,
@@ -32,6 +34,7 @@ def load(
     Args:
       model: a workdir, a saved model, a Hugging Face folder, a hub id, or an oracle such as `synthetic:markov`.
       step: which of a workdir's checkpoints; the newest by default.
+      average: take the mean weights of several checkpoints: `all`, `last:N`, or a list of steps.
       weights: `raw`, or `ema` for a workdir's moving average. By default the run's `decoding.weights`.
       dtype: `float32` or `bfloat16`. By default a run's `model.dtype`, or else `auto`.
       mesh: from `dlmjax.make_mesh`; by default every device holds the weights and takes a share of the rows.
@@ -39,24 +42,41 @@ def load(
         defined or imported it.
       network: the Flax model that was given to `Trainer` as `model`, if one was.
     """
-    return load_stored(find_model(model, step, weights).supplied(process, network), dtype, mesh)
+    return load_stored(_find(model, step, weights, average).supplied(process, network), dtype, mesh)
 
 
-def describe(model: PathLike | LanguageModel, step: int | None, weights: str | None) -> StoredModel:
+def describe(
+    model: PathLike | LanguageModel, step: int | None, weights: str | None, average: Steps | None = None
+) -> StoredModel:
     """Takes a model in memory, or the place of a stored one."""
     if not isinstance(model, LanguageModel):
-        return find_model(model, step, weights)
-    if step is not None or weights not in (None, "raw"):
-        raise UsageError("step and weights choose among a workdir's checkpoints, and this model is in memory.")
+        return _find(model, step, weights, average)
+    if step is not None or average is not None or weights not in (None, "raw"):
+        raise UsageError("step, average and weights choose among a workdir's checkpoints, and this model is in memory.")
     return model.as_stored()
 
 
+def _find(model: PathLike, step: int | None, weights: str | None, average: Steps | None) -> StoredModel:
+    if average is None:
+        return find_model(model, step, weights)
+    if step is not None:
+        raise UsageError("step chooses one checkpoint, and average several. Leave one of them out.")
+    return find_average(model, average, weights)
+
+
 def load_stored(stored: StoredModel, dtype: str | None, mesh: Mesh | None) -> LanguageModel:
+    model = without_weights(stored, dtype, mesh)
+    if stored.oracle:
+        return model
+    return dataclasses.replace(model, params=stored.read_params(model.mesh, model.config.dtype))
+
+
+def without_weights(stored: StoredModel, dtype: str | None, mesh: Mesh | None) -> LanguageModel:
+    """Returns a model that cannot be run, but can check options before its weights are read."""
     asked = dtype or (stored.run_config["model"]["dtype"] if stored.run_config else "auto")
     # The kernel that a run named may not exist on this machine.
     config = dataclasses.replace(stored.config, dtype=compute_dtype(asked), attention_kernel="auto")
-    mesh = make_mesh() if mesh is None else mesh
-    return language_model(stored, config, {} if stored.oracle else stored.read_params(mesh, config.dtype), mesh)
+    return language_model(stored, config, {}, make_mesh() if mesh is None else mesh)
 
 
 def language_model(stored: StoredModel, config: ModelConfig, params: Params, mesh: Mesh) -> LanguageModel:

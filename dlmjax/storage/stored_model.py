@@ -35,6 +35,8 @@ class StoredModel:
     read: Callable[[Params], Params]
     """Reads the weights into the types and shardings of a tree like `abstract_params`."""
     step: int | None = None
+    averaged: tuple[int, ...] = ()
+    """The steps of the checkpoints whose mean it is."""
     weights: str = "raw"
     """Or `ema`, for a workdir's moving average."""
     run_config: Mapping[str, Any] | None = None

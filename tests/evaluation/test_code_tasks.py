@@ -85,7 +85,11 @@ def test_pass_rates_come_from_running_each_sample(monkeypatch, files):
     assert (calls[0]["temperature"], calls[0]["top_p"]) == (0.8, 0.5)
 
     model, calls = scripted(monkeypatch, lambda *_: "def f(x): return 11 * x\n[DONE] and on")
-    assert run_tasks(model, ["mbpp"], data_dir=files, allow_code=True)["mbpp/pass@1"] == 0.5
+    reports = []
+    assert run_tasks(model, ["mbpp"], data_dir=files, allow_code=True, on_task=reports.append)["mbpp/pass@1"] == 0.5
+    assert (reports[0].fewshot, [item["passed"] for item in reports[0].items]) == (3, [True, False])
+    assert [item["prompt"] for item in reports[0].items] == calls[0]["prompts"]
+    assert [item["prompt_cut"] for item in reports[0].items] == [False, False]
     assert [prompt.count("[DONE]") for prompt in calls[0]["prompts"]] == [3, 3]
 
 

@@ -8,13 +8,14 @@ import sys
 import numpy as np
 import pytest
 
+from dlmjax.cli.main import main
 from dlmjax.core.errors import UsageError
 from dlmjax.core.patterns import Pattern
 from dlmjax.evaluation.recording import recording
 from dlmjax.evaluation.tasks import run_tasks
 from dlmjax.evaluation.tasks.harness_tasks import load_tasks
 from tests.evaluation.benchmark_files import scripted, write_benchmarks
-from tests.helpers import language_model
+from tests.helpers import language_model, write_jsonl
 
 pytestmark = pytest.mark.heavy
 
@@ -162,3 +163,41 @@ def test_the_module_is_the_harnesss_command_line(monkeypatch, trained, files, tm
     del lm_eval.api.registry.model_registry._objs["dlmjax"]
     (written,) = (tmp_path / "out").rglob("results*.json")
     assert 1 < json.loads(written.read_text())["results"]["made_up"]["bits_per_byte,none"] < 30
+
+
+def test_items_are_saved_and_a_long_one_loses_no_score(trained, tmp_path, capsys, caplog):
+    files = write_benchmarks(tmp_path)
+    goals = [("a", "b", "c"), ("long " * 9, "b", "c"), ("a", "b", "long " * 9)]
+    write_jsonl(files / "piqa/valid.jsonl", [{"goal": goal, "sol1": a, "sol2": b} for goal, a, b in goals])
+    (files / "piqa/valid-labels.lst").write_text("0\n1\n1\n")
+    flags = f"--tasks piqa,gsm8k --data-dir {files} --limit 3 --fewshot 0 --draws 1 --max-new-tokens 4 --json"
+    assert main(["eval", str(trained), *flags.split(), "--save-items", str(tmp_path / "new/items.jsonl")]) == 0
+    found = json.loads(capsys.readouterr().out)
+    assert found["by_task"]["piqa"] == {"version": "1.0", "fewshot": 0, "items": 3, "prompts_cut": 1, "too_long": [2]}
+    assert "scored in windows: piqa 2" in caplog.text
+    items = [json.loads(line) for line in (tmp_path / "new/items.jsonl").read_text().splitlines()]
+    assert [item["task"] for item in items] == ["piqa"] * 3 + ["gsm8k"] * 3
+    assert [item["scores"]["acc"] for item in items[:3]] == [item["chosen"] == item["target"] for item in items[:3]]
+    assert np.mean([item["scores"]["acc"] for item in items[:3]]) == found["piqa/acc"]
+    assert (items[2]["prompt"], items[2]["answer"], items[2]["step"]) == ("Question: a\nAnswer:", " b", 60)
+    assert items[3]["scores"].keys() == {"exact_match,strict-match", "exact_match,flexible-extract"}
+
+
+def test_a_generated_item_has_its_text_and_what_was_extracted(monkeypatch, files):
+    model, _ = scripted(monkeypatch, lambda *_: "#### 4 Question: 3", context=64)
+    reports = []
+    run_tasks(model, "gsm8k", data_dir=files, limit=2, fewshot=2, on_task=reports.append)
+    (report,) = reports
+    assert report.summary() == {"version": "3.0", "fewshot": 2, "items": 2, "prompts_cut": 2, "too_long": []}
+    assert [item["scores"]["exact_match,strict-match"] for item in report.items] == [0, 1]
+    assert (report.items[1]["answer"], report.items[1]["extracted"]["strict-match"]) == ("#### 4 ", "4")
+
+
+def test_an_answer_longer_than_the_context_is_the_sum_of_its_windows(peers):
+    text = "Over several windows, each of thirty-two bytes, and the rest. " * 2
+    ids = peers[1].tok_encode("Start:" + text)
+    starts = range(len(ids) - len(text), len(ids), 32)
+    windows = [(None, ids[:start], ids[start : start + 32]) for start in starts]
+    expected = sum(score for score, _ in peers[1]._loglikelihood_tokens(windows, disable_tqdm=True))
+    ((found, _),) = ask(peers[0], "loglikelihood", [("Start:", text)])
+    assert found == pytest.approx(expected, rel=1e-5)

@@ -13,10 +13,13 @@ from dlmjax.evaluation.completion import Progress, complete, sees_suffix, start_
 from dlmjax.evaluation.extras import require
 from dlmjax.evaluation.tasks import sets
 from dlmjax.evaluation.tasks.execution import pass_at_k, passes
+from dlmjax.evaluation.tasks.reports import TaskReport
 from dlmjax.inference.language_model import LanguageModel
 
 CODE_TASKS = ("humaneval", "mbpp", "humaneval_infilling", "humaneval_infilling_oracle")
 
+_VERSION = "dlmjax-1"
+"""Of the prompts, stop strings and checks here."""
 _KS = (1, 10, 100)
 _SAMPLING = {"temperature": 0.8, "top_p": 0.95}
 _MBPP_EXAMPLES = (2, 3, 4)
@@ -34,6 +37,8 @@ class Problem:
     """None is the solution's length."""
     stop: tuple[str, ...]
     suffix: str | None = None
+    examples: int = 0
+    """The solved ones in its prompt."""
 
 
 def load_problems(task: str, data_dir: PathLike | None) -> list[Problem]:
@@ -45,34 +50,54 @@ def load_problems(task: str, data_dir: PathLike | None) -> list[Problem]:
         return [_humaneval(record) for record in splits["test"]]
     if task == "mbpp":
         examples = [record for record in splits["prompt"] if record["task_id"] in _MBPP_EXAMPLES]
-        shots = "".join(f"{_mbpp_question(record)}{record['code']}\n[DONE]\n\n" for record in examples)
+        shots = [f"{_mbpp_question(record)}{record['code']}\n[DONE]\n\n" for record in examples]
         return [_mbpp(record, shots) for record in splits["test"]]
     return [_infilling(record, None if task.endswith("_oracle") else 32) for record in splits["test"]]
 
 
-def pass_rates(
-    model: LanguageModel, problems: Sequence[Problem], samples: int, decoding: Mapping[str, Any], progress: Progress
-) -> dict[str, float]:
+def run_code_task(
+    model: LanguageModel,
+    task: str,
+    problems: Sequence[Problem],
+    samples: int,
+    decoding: Mapping[str, Any],
+    progress: Progress,
+) -> tuple[dict[str, float], TaskReport]:
     """Returns pass@k for each k of 1, 10 and 100 that is at most `samples`, with its standard error over problems."""
-    answers = _answers(model, problems, samples, decoding, progress)
+    answers, cut = _answers(model, problems, samples, decoding, progress)
     programs = [
         problem.before + text + problem.after
         for problem, texts in zip(problems, answers, strict=True)
         for text in texts
     ]
-    correct = np.reshape(passes(programs), (-1, samples)).sum(axis=1).tolist()
+    passed = np.reshape(passes(programs), (-1, samples)).tolist()
+    rates = {f"pass@{k}": [pass_at_k(samples, sum(row), k) for row in passed] for k in _KS if k <= samples}
     figures = {}
-    for k in (k for k in _KS if k <= samples):
-        rates = np.array([pass_at_k(samples, count, k) for count in correct])
-        figures[f"pass@{k}"] = float(rates.mean())
-        if len(rates) > 1:
-            figures[f"pass@{k}_stderr"] = float(rates.std(ddof=1) / len(rates) ** 0.5)
-    return figures
+    for name, values in rates.items():
+        figures[name] = float(np.mean(values))
+        if len(values) > 1:
+            figures[f"{name}_stderr"] = float(np.std(values, ddof=1) / len(values) ** 0.5)
+    items = [
+        {
+            "item": index,
+            "prompt": problem.prompt,
+            **({} if problem.suffix is None else {"suffix": problem.suffix}),
+            "answer": answers[index][0] if samples == 1 else answers[index],
+            "passed": passed[index][0] if samples == 1 else passed[index],
+            "target": problem.solution,
+            "scores": {name: float(values[index]) for name, values in rates.items()},
+            "prompt_cut": index in cut,
+            "too_long": False,
+        }
+        for index, problem in enumerate(problems)
+    ]
+    return figures, TaskReport(task, _VERSION, problems[0].examples, items)
 
 
 def _answers(
     model: LanguageModel, problems: Sequence[Problem], samples: int, decoding: Mapping[str, Any], progress: Progress
-) -> list[list[str]]:
+) -> tuple[list[list[str]], set[int]]:
+    """Returns each problem's answers, and the problems whose prompts were cut."""
     encode = model.tokenizer.encode
     start = start_ids(model)
     infills = sees_suffix(model, decoding)
@@ -89,15 +114,18 @@ def _answers(
         progress(sum(map(len, answers)) + done, len(problems) * samples)
 
     answers: list[list[str]] = [[] for _ in problems]
+    cut: set[int] = set()
     for (size, stop), indices in groups.items():
         prompts, suffixes = zip(*(pair for index in indices for pair in [ids(problems[index])] * samples), strict=True)
         defaults = {"max_new_tokens": size, "stop": stop, **(_SAMPLING if samples > 1 else {})}
         is_oracle = problems[indices[0]].max_new_tokens is None
         own = {name: value for name, value in decoding.items() if not (is_oracle and name == "max_new_tokens")}
-        texts = complete(model, prompts, defaults, own, suffixes=suffixes, progress=report)
+        cut_places: list[int] = []
+        texts = complete(model, prompts, defaults, own, suffixes=suffixes, progress=report, on_cut=cut_places.append)
+        cut.update(indices[place // samples] for place in cut_places)
         for place, index in enumerate(indices):
             answers[index] = texts[place * samples : (place + 1) * samples]
-    return answers
+    return answers, cut
 
 
 def _humaneval(record: Mapping[str, Any]) -> Problem:
@@ -115,9 +143,10 @@ def _checks(record: Mapping[str, Any]) -> str:
     return f"\n{record['test']}\ncheck({record['entry_point']})\n"
 
 
-def _mbpp(record: Mapping[str, Any], shots: str) -> Problem:
+def _mbpp(record: Mapping[str, Any], shots: Sequence[str]) -> Problem:
     checks = "\n".join(["", record["test_setup_code"], *record["test_list"]])
-    return Problem(shots + _mbpp_question(record), "", checks, record["code"], 256, ("[DONE]",))
+    prompt = "".join(shots) + _mbpp_question(record)
+    return Problem(prompt, "", checks, record["code"], 256, ("[DONE]",), examples=len(shots))
 
 
 def _mbpp_question(record: Mapping[str, Any]) -> str:

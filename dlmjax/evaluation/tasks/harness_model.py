@@ -1,7 +1,9 @@
 """Answers lm-evaluation-harness's three kinds of request."""
 
 import collections
+import itertools
 import json
+import logging
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,9 +13,13 @@ from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
 
 from dlmjax.data.chat import ChatFormat, Message
 from dlmjax.evaluation.completion import Progress, as_decoded, complete, no_progress, start_ids
-from dlmjax.evaluation.conditional import log_likelihoods, row_limit
+from dlmjax.evaluation.conditional import answer_fits, in_windows, log_likelihoods, row_limit
+from dlmjax.evaluation.tasks.harness_items import ItemId
 from dlmjax.inference.language_model import LanguageModel
 from dlmjax.processes.types import Likelihood, Pair
+
+_NAMED_ITEMS = 10
+_logger = logging.getLogger(__name__)
 
 
 class HarnessModel(TemplateLM):
@@ -41,6 +47,11 @@ class HarnessModel(TemplateLM):
         # A masked model of our own never saw a token before a document's first.
         self._needs_context = model.published or self._scorer.pattern.reads_previous_output
         self._turn_ends: tuple[int, ...] = ()
+        self._overlong_pairs: dict[tuple[str, str], Pair] = {}
+        self.cut: set[ItemId] = set()
+        """The items with a prompt that lost its start."""
+        self.too_long: set[ItemId] = set()
+        """The items with an answer that was scored in windows."""
 
     @property
     def eot_token_id(self) -> int:
@@ -73,7 +84,21 @@ class HarnessModel(TemplateLM):
         return self._model.tokenizer.decode(form.prompt(chat_history[:-1])) + chat_history[-1]["content"]
 
     def loglikelihood(self, requests: Sequence[Any], disable_tqdm: bool = True) -> list[tuple[float, bool]]:
-        return super().loglikelihood(requests, disable_tqdm=disable_tqdm)
+        results = super().loglikelihood(requests, disable_tqdm=disable_tqdm)
+        cut = set()
+        too_long = set()
+        for request in requests:
+            context, answer = self._overlong_pairs.get(request.args, ((), ()))
+            if not answer_fits(self._scorer, answer):
+                too_long.add(_item_of(request))
+            elif context:
+                cut.add(_item_of(request))
+        self._overlong_pairs.clear()
+        self.cut |= cut
+        self.too_long |= too_long
+        _note(cut, "a prompt that lost its start, to fit the context")
+        _note(too_long, "an answer longer than the context, which was scored in windows")
+        return results
 
     def loglikelihood_rolling(self, requests: Sequence[Any], disable_tqdm: bool = False) -> list[float]:
         """Adds up the harness's own windows, so each token of a text is scored once."""
@@ -98,7 +123,11 @@ class HarnessModel(TemplateLM):
             groups[json.dumps(self._task_decoding(request.args[1]))].append(index)
         for settings, indices in groups.items():
             prompts = [self.tok_encode(requests[index].args[0]) for index in indices]
-            outputs = complete(self._model, prompts, json.loads(settings), self._decoding, progress=self._progress)
+            cut: list[int] = []
+            outputs = complete(
+                self._model, prompts, json.loads(settings), self._decoding, progress=self._progress, on_cut=cut.append
+            )
+            self.cut.update(_item_of(requests[indices[place]]) for place in cut)
             self._remembered("generate_until", [requests[index].args for index in indices], outputs)
             texts.update(zip(indices, outputs, strict=True))
         return [texts[index] for index in range(len(requests))]
@@ -108,7 +137,15 @@ class HarnessModel(TemplateLM):
         # A context of only whitespace has been moved into its answer.
         start = [self.prefix_token_id] if self._needs_context else []
         pairs = [(context or start, answer) for context, answer in pairs]
-        results = [(found.log_probability, found.is_greedy) for found in self._score(pairs)]
+        for (texts, *_), pair in zip(requests, pairs, strict=True):
+            if sum(map(len, pair)) > row_limit(self._scorer):
+                self._overlong_pairs[texts] = pair
+        windows = [in_windows(self._scorer, pair) for pair in pairs]
+        scored = iter(self._score(list(itertools.chain.from_iterable(windows))))
+        results = []
+        for own in windows:
+            parts = list(itertools.islice(scored, len(own)))
+            results.append((sum(part.log_probability for part in parts), all(part.is_greedy for part in parts)))
         return self._remembered("loglikelihood", [request[0] for request in requests], results)
 
     def _score(self, pairs: Sequence[Pair]) -> list[Likelihood]:
@@ -126,3 +163,14 @@ class HarnessModel(TemplateLM):
         for key, result in zip(arguments, results, strict=True):
             self.cache_hook.add_partial(kind, key, result)
         return results
+
+
+def _item_of(request: Any) -> ItemId:
+    return request.task_name, request.doc_id
+
+
+def _note(items: set[ItemId], fault: str) -> None:
+    if items:
+        named = ", ".join(f"{task} {number}" for task, number in sorted(items)[:_NAMED_ITEMS])
+        more = ", ..." if len(items) > _NAMED_ITEMS else ""
+        _logger.warning(f"Note: {len(items):,} item(s) have {fault}: {named}{more}")

@@ -1,14 +1,16 @@
 """Runs a list of tasks. All are loaded and checked before any is run."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from dlmjax.core.errors import UsageError
 from dlmjax.core.paths import PathLike
 from dlmjax.evaluation.completion import Progress, no_progress
 from dlmjax.evaluation.extras import require
-from dlmjax.evaluation.tasks.code import CODE_TASKS, load_problems, pass_rates
+from dlmjax.evaluation.tasks.code import CODE_TASKS, load_problems, run_code_task
+from dlmjax.evaluation.tasks.harness_items import harness_report
 from dlmjax.evaluation.tasks.harness_tasks import flat_figures, load_tasks, runs_code
+from dlmjax.evaluation.tasks.reports import TaskReport
 from dlmjax.inference.language_model import LanguageModel
 
 
@@ -24,6 +26,7 @@ def run_tasks(
     fewshot: int | None = None,
     chat: bool = False,
     progress: Progress = no_progress,
+    on_task: Callable[[TaskReport], None] = lambda report: None,
     **decoding: Any,
 ) -> dict[str, float]:
     """Returns figures such as `piqa/acc`, `gsm8k/exact_match,strict-match` and `humaneval/pass@10`.
@@ -39,6 +42,7 @@ def run_tasks(
       fewshot: examples in a harness task's prompt. By default its own number.
       chat: put a harness task's prompts in the chat template.
       progress: called with a task's requests that are done, and their total.
+      on_task: called with each task's version, few-shot count and items, with their prompts, answers and scores.
       **decoding: the arguments of `generate`, which win over a task's.
     """
     names = list(dict.fromkeys(filter(None, map(str.strip, tasks.split(",") if isinstance(tasks, str) else tasks))))
@@ -58,18 +62,22 @@ def run_tasks(
         _check_consent([name for name, task in loaded["tasks"].items() if runs_code(task)], allow_code)
         from dlmjax.evaluation.tasks.harness_model import HarnessModel
 
+        answerer = HarnessModel(model, draws=draws, progress=progress, **decoding)
         results = require("lm_eval", "A harness task").evaluate(
-            lm=HarnessModel(model, draws=draws, progress=progress, **decoding),
+            lm=answerer,
             task_dict=loaded,
             limit=limit,
-            log_samples=False,
+            log_samples=True,
             apply_chat_template=chat,
             fewshot_as_multiturn=chat,
             confirm_run_unsafe_code=allow_code,
         )
         figures |= flat_figures(results["results"])
+        for name, task in loaded["tasks"].items():
+            on_task(harness_report(name, task, results, answerer.cut, answerer.too_long))
     for name, cases in problems.items():
-        rates = pass_rates(model, cases, samples, decoding, progress)
+        rates, report = run_code_task(model, name, cases, samples, decoding, progress)
+        on_task(report)
         figures |= {f"{name}/{key}": value for key, value in rates.items()}
     return figures
 
