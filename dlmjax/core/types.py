@@ -2,6 +2,7 @@
 
 from typing import Any, NamedTuple
 
+import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
 Terms = dict[str, Array]
@@ -45,16 +46,39 @@ class Layout(NamedTuple):
         """The rule above as a dense mask, in the shape that Flax's and JAX's attention take."""
         return self.sees(self)[:, None]
 
-    def sees(self, keys: "Layout") -> Bool[Array, "B Q K"]:
+    def sees(self, keys: "AnyLayout") -> Bool[Array, "B Q K"]:
         """Says which of `keys` each of these queries sees."""
         query = Layout(*(field[:, :, None] for field in self))
-        return query.sees_aligned(Layout(*(field[:, None, :] for field in keys)))
+        return query.sees_aligned(Layout(*(field[:, None, :] for field in keys[:3])))
 
     def sees_aligned(self, keys: "Layout") -> Array:
         """Says whether each query sees the one key that stands in its place."""
         together = (self.blocks == keys.blocks) & (self.noisy == keys.noisy)
         earlier = ~keys.noisy & (keys.blocks < self.blocks)
         return (self.segments == keys.segments) & (together | earlier)
+
+    def within(self, positions: Int[Array, "B L"], radius: int) -> "LocalLayout":
+        """Narrows the rule to the keys at most `radius` positions from the query."""
+        return LocalLayout(*self, positions, jnp.full(positions.shape, radius))
+
+
+class LocalLayout(NamedTuple):
+    """A `Layout` with a window. Distance is in positions, so padding and a second stream do not count toward it."""
+
+    segments: Int[Array, "B L"]
+    blocks: Int[Array, "B L"]
+    noisy: Bool[Array, "B L"]
+    positions: Int[Array, "B L"]
+    radius: Int[Array, "B L"]
+    """The query's counts."""
+
+    def sees(self, keys: "AnyLayout") -> Bool[Array, "B Q K"]:
+        assert isinstance(keys, LocalLayout)
+        distances = jnp.abs(self.positions[:, :, None] - keys.positions[:, None, :])
+        return Layout(*self[:3]).sees(keys) & (distances <= self.radius[:, :, None])
+
+
+AnyLayout = Layout | LocalLayout
 
 
 class View(NamedTuple):

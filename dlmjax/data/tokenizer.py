@@ -21,7 +21,9 @@ MASK = "<|mask|>"
 SLACK = "<SLACK>"
 RESIDUES = "ACDEFGHIKLMNPQRSTVWYUOXBZ"
 
-_RESIDUE_IDS = bytes.maketrans(f"{RESIDUES}J".encode(), bytes([*range(len(RESIDUES)), RESIDUES.index("X")]))
+_MOST_PROTEIN_IDS = 40
+# BERT's and RoBERTa's classes in transformers know these without being told, and the class that we write does not.
+_USUAL_ROLES = {"pad_token": ("[PAD]", "<pad>"), "unk_token": ("[UNK]", "<unk>"), "cls_token": ("[CLS]", "<cls>")}
 _NOT_A_RESIDUE = re.compile("[^A-Za-z]")
 _PROBE = "The 12345 naïve Cafés,\n\n\t  weren't 中文 \U0001f642 unbelievably_quick()."
 
@@ -44,7 +46,9 @@ class Tokenizer:
         self._settings = dict(settings or {})
         backend.no_truncation()
         backend.no_padding()
-        backend.add_special_tokens([eos_token, mask_token])
+        # Adding it again would forget that RoBERTa's mask takes in the space before it.
+        known = {token.content: token for token in backend.get_added_tokens_decoder().values() if token.special}
+        backend.add_special_tokens([eos_token, known.get(mask_token, mask_token)])
         backend.encode_special_tokens = True
         self._backend = backend
         self.eos_token = eos_token
@@ -67,7 +71,8 @@ class Tokenizer:
     def encode_batch(self, texts: Sequence[str]) -> list[np.ndarray]:
         if self._is_bytes:
             return [np.frombuffer(text.encode(), np.uint8).astype(np.int32) for text in texts]
-        return [_residue_ids(text) for text in texts] if self._is_protein else self._encode_by_backend(texts)
+        table = self._residue_table
+        return [_residue_ids(text, table) for text in texts] if table else self._encode_by_backend(texts)
 
     def _encode_by_backend(self, texts: Sequence[str]) -> list[np.ndarray]:
         encodings = self._backend.encode_batch_fast(list(texts), add_special_tokens=False)
@@ -138,6 +143,12 @@ class Tokenizer:
         return encoding.ids[: [*encoding.special_tokens_mask, 0].index(0)]
 
     @property
+    def end_ids(self) -> list[int]:
+        """The tokens, such as BERT's [SEP], that Hugging Face's code puts after a text."""
+        encoding = self._backend.encode("a")
+        return encoding.ids[len(encoding.ids) - [*encoding.special_tokens_mask[::-1], 0].index(0) :]
+
+    @property
     def chat_template(self) -> str | None:
         template = self._settings.get("chat_template")
         if isinstance(template, list):
@@ -158,7 +169,8 @@ class Tokenizer:
         Leave out the mask if the model has none, and the `start_ids` if it was not trained to see them.
         """
         spec = json.loads(self._backend.to_str())
-        settings = self._settings | self.named_tokens
+        roles = {role: token for role, usual in _USUAL_ROLES.items() for token in usual if token in self.special_ids}
+        settings = roles | self._settings | self.named_tokens
         # These describe a class that we do not write, or would go stale beside tokenizer.json's own list.
         for key in ("auto_map", "added_tokens_decoder", "name_or_path"):
             settings.pop(key, None)
@@ -186,11 +198,12 @@ class Tokenizer:
         )
 
     @functools.cached_property
-    def _is_protein(self) -> bool:
-        """Whether the ids are `RESIDUES`, in which case other text is refused and not read as unknown residues."""
-        return self.vocab_size == len(RESIDUES) + 2 + (self.slack_id is not None) and (
-            self._backend.encode(RESIDUES, add_special_tokens=False).ids == list(range(len(RESIDUES)))
-        )
+    def _residue_table(self) -> bytes | None:
+        """From a letter to its id, if the tokens are `RESIDUES`. Other text is then refused, not read as unknown."""
+        ids = [self._backend.token_to_id(residue) for residue in f"{RESIDUES}X"]
+        if self.vocab_size > _MOST_PROTEIN_IDS or None in ids or self._backend.token_to_id("J") is not None:
+            return None
+        return bytes.maketrans(f"{RESIDUES}J".encode(), bytes(ids))
 
     def _encode_apart(self, text: str) -> np.ndarray:
         """Cuts the text inside each special token's spelling, for models that have it as a plain word."""
@@ -207,14 +220,14 @@ class Tokenizer:
         return np.array(ids, np.int32)
 
 
-def _residue_ids(text: str) -> np.ndarray:
+def _residue_ids(text: str, table: bytes) -> np.ndarray:
     letters = "".join(text.split())
     if odd := _NOT_A_RESIDUE.search(letters):
         raise UsageError(
             f"{odd[0]!r} is not a residue, in {text[:60]!r}. "
             f"The protein tokenizer takes {RESIDUES}, with X for any other."
         )
-    return np.frombuffer(letters.upper().encode().translate(_RESIDUE_IDS), np.uint8).astype(np.int32)
+    return np.frombuffer(letters.upper().encode().translate(table), np.uint8).astype(np.int32)
 
 
 class MissingTokenizer(Tokenizer):
@@ -238,5 +251,5 @@ class MissingTokenizer(Tokenizer):
             raise UsageError(f"{self._folder} has no tokenizer.json, so it cannot take text. Add one, or give ids.")
         raise AttributeError(name)
 
-    _is_bytes = _is_protein = False
-    slack_id = None
+    _is_bytes = False
+    slack_id = _residue_table = None

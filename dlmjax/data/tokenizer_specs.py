@@ -12,6 +12,7 @@ from dlmjax.core.errors import UsageError
 from dlmjax.core.paths import as_path, download, read_json_object
 from dlmjax.data.corpus import RawCorpus
 from dlmjax.data.tokenizer import EOS, MASK, RESIDUES, Tokenizer
+from dlmjax.data.vocabularies import byte_level, from_vocabulary, has_vocabulary
 
 BPE_SAMPLE_CHARACTERS = 32_000_000
 
@@ -22,11 +23,9 @@ TOKENIZER_FILES = (
     "chat_template.jinja",
     "vocab.json",
     "merges.txt",
+    "vocab.txt",
 )
 
-_QWEN2_WORDS = (
-    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
-)
 _EOS_SPELLINGS = (EOS, "</s>", "<|end_of_text|>", "<eos>", "[SEP]")
 _MASK_SPELLINGS = (MASK, "<mask>", "[MASK]", "<|mdm_mask|>")
 _KINDS = "bytes, bpe:N, protein, a tokenizer.json, a folder that holds one, or a Hugging Face model id"
@@ -70,7 +69,7 @@ def byte_tokenizer() -> Tokenizer:
     alphabet = set(tokenizers.pre_tokenizers.ByteLevel.alphabet())
     stand_ins = map(chr, itertools.count(256))
     vocab = {(chr(byte) if chr(byte) in alphabet else next(stand_ins)): byte for byte in range(256)}
-    return Tokenizer(_byte_level(tokenizers.models.BPE(vocab, [])))
+    return Tokenizer(byte_level(tokenizers.models.BPE(vocab, [])))
 
 
 def protein_tokenizer() -> Tokenizer:
@@ -87,7 +86,7 @@ def protein_tokenizer() -> Tokenizer:
 
 def train_bpe(texts: Iterable[str], size: int) -> Tokenizer:
     """Trains byte-level BPE with `size` ids, EOS and the mask among them, or fewer if the text runs out."""
-    backend = _byte_level(tokenizers.models.BPE())
+    backend = byte_level(tokenizers.models.BPE())
     alphabet = tokenizers.pre_tokenizers.ByteLevel.alphabet()
     trainer = tokenizers.trainers.BpeTrainer(vocab_size=size - 2, initial_alphabet=alphabet, show_progress=False)
     backend.train_from_iterator(texts, trainer)
@@ -95,7 +94,7 @@ def train_bpe(texts: Iterable[str], size: int) -> Tokenizer:
 
 
 def has_tokenizer(folder: UPath) -> bool:
-    return (folder / "tokenizer.json").is_file() or (folder / "merges.txt").is_file()
+    return (folder / "tokenizer.json").is_file() or has_vocabulary(folder)
 
 
 def read_tokenizer(path: UPath, eos_id: int | None = None, mask_id: int | None = None) -> Tokenizer:
@@ -107,7 +106,7 @@ def read_tokenizer(path: UPath, eos_id: int | None = None, mask_id: int | None =
     settings = _read_settings(file.parent)
     try:
         backend = (
-            tokenizers.Tokenizer.from_buffer(file.read_bytes()) if file.is_file() else _from_merges(path, settings)
+            tokenizers.Tokenizer.from_buffer(file.read_bytes()) if file.is_file() else from_vocabulary(path, settings)
         )
     except UsageError:
         raise
@@ -134,32 +133,6 @@ def _read_settings(folder: UPath) -> dict[str, Any]:
     if (folder / "chat_template.jinja").is_file():
         settings["chat_template"] = (folder / "chat_template.jinja").read_bytes().decode()
     return settings
-
-
-def _from_merges(folder: UPath, settings: dict[str, Any]) -> tokenizers.Tokenizer:
-    """Builds Qwen2's tokenizer from vocab.json and merges.txt, which is how Dream ships it."""
-    if settings.get("tokenizer_class") not in ("Qwen2Tokenizer", "DreamTokenizer") or not has_tokenizer(folder):
-        raise UsageError(
-            f"{folder} has no tokenizer.json. If it holds another kind of tokenizer, convert it once with "
-            "transformers: AutoTokenizer.from_pretrained(...).save_pretrained(FOLDER)."
-        )
-    backend = _byte_level(tokenizers.models.BPE.from_file(str(folder / "vocab.json"), str(folder / "merges.txt")))
-    backend.normalizer = tokenizers.normalizers.NFC()
-    words = tokenizers.pre_tokenizers.Split(tokenizers.Regex(_QWEN2_WORDS), "isolated")
-    spelling = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
-    backend.pre_tokenizer = tokenizers.pre_tokenizers.Sequence([words, spelling])
-    for index, token in sorted(settings.get("added_tokens_decoder", {}).items(), key=lambda item: int(item[0])):
-        backend.add_tokens([tokenizers.AddedToken(**token)])
-        if backend.token_to_id(token["content"]) != int(index):
-            raise UsageError(f"{folder}/tokenizer_config.json gives {token['content']} an id out of sequence, {index}.")
-    return backend
-
-
-def _byte_level(model: tokenizers.models.Model) -> tokenizers.Tokenizer:
-    backend = tokenizers.Tokenizer(model)
-    backend.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
-    backend.decoder = tokenizers.decoders.ByteLevel()
-    return backend
 
 
 def given_tokenizer(tokenizer: Tokenizer | str) -> Tokenizer:

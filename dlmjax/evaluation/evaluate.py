@@ -118,6 +118,7 @@ def open_rows(
         changes = {"valid": [] if records else given} | inherited_options(trained, changes)
         trained = {key: value for key, value in trained.items() if key not in _READ_OPTIONS}
     data = parse_settings({"data": {**trained, **changes}}).data
+    stored.config.check_length(data.seq_len, "seq_len")
     if data.seq_len > context:
         terminal.say(f"Note: rows of {data.seq_len} tokens are longer than the model's context of {context}.")
     with tempfile.TemporaryDirectory() as scratch:

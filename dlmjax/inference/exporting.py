@@ -16,8 +16,8 @@ from dlmjax.parallel import hosts
 from dlmjax.parallel.mesh import make_mesh
 from dlmjax.processes.choice import implied_process
 from dlmjax.storage.hub import configs
-from dlmjax.storage.hub.families import Family
-from dlmjax.storage.hub.tensors import tensor_places
+from dlmjax.storage.hub.family import Family
+from dlmjax.storage.hub.tensors import constant_tensors, tensor_places
 from dlmjax.storage.hub.writing import write_tensors
 from dlmjax.storage.series import Steps
 from dlmjax.storage.workdir.stored_process import store_process
@@ -79,7 +79,7 @@ def export(
     with tempfile.TemporaryDirectory(prefix=f".{folder.name}.", dir=str(folder.parent)) as scratch:
         partial = as_path(scratch) / "model"
         partial.mkdir()
-        write_tensors(partial, params, places, dtypes)
+        write_tensors(partial, params, places, dtypes, constant_tensors(family, stored.config))
         write_json(partial / "config.json", config)
         stored.tokenizer.save(partial, with_mask=stored.config.mask_id is not None, with_start=stored.published)
         if stored.folder and (stored.folder / "generation_config.json").is_file():

@@ -120,7 +120,8 @@ class LanguageModel:
         prompt_ids, turn_ends = self._prompt_ids(prompts, chat)
         suffixes = [suffixes] if isinstance(suffixes, str) else suffixes
         suffix_ids = None if suffixes is None else self._encode(suffixes, "Suffix", with_start=False)
-        samples = self.process.decode(self, Request(prompt_ids, suffix_ids, turn_ends, observer), options)
+        closed = suffix_ids if chat else self._closed(prompts, suffixes, suffix_ids, options)
+        samples = self.process.decode(self, Request(prompt_ids, closed, turn_ends, observer), options)
         stops = getattr(options, "stop_strings", ())
         samples = [
             self._with_text(without_slack(sample, self.config.slack_id), prompt, stops)
@@ -165,6 +166,7 @@ class LanguageModel:
             raise UsageError(f"token_ids must be integers of shape [B, L]; got {tokens.dtype} {tokens.shape}.")
         if not 0 <= tokens.min() <= tokens.max() < self.config.vocab_size:
             raise UsageError(f"token_ids must be from 0 to {self.config.vocab_size - 1}.")
+        self.config.check_length(tokens.shape[1], "The rows' length")
         lengths = np.reshape(prefix_len, (-1, 1))
         if len(lengths) not in (1, len(tokens)) or not 0 <= lengths.min() <= lengths.max() <= tokens.shape[1]:
             raise UsageError(f"prefix_len must be from 0 to {tokens.shape[1]}, once or for each row.")
@@ -178,6 +180,16 @@ class LanguageModel:
             return self._encode(prompts, "Prompt", with_start=self.published), ()
         form = ChatFormat(self.tokenizer)
         return [form.prompt(_as_messages(prompt, index)) for index, prompt in enumerate(prompts)], form.end_of_turn()
+
+    def _closed(self, prompts: Sequence[Prompt], suffixes: Any, suffix_ids: Any, options: Any) -> Any:
+        """Ends texts as a published encoder saw them all end, with a token such as [SEP]. Ids are left as given."""
+        suffixes = [""] * len(prompts) if suffixes is None else suffixes
+        is_text = all(isinstance(text, str) for text in (*prompts, *suffixes))
+        if not (self.published and prompts and is_text and self.tokenizer.end_ids):
+            return suffix_ids
+        if not self.process.can_infill(self, options):
+            return suffix_ids
+        return [[*ids, *self.tokenizer.end_ids] for ids in suffix_ids or [()] * len(suffixes)]
 
     def _encode(self, prompts: Sequence[Any], kind: str, with_start: bool) -> list[Any]:
         def encode(text: str, number: int) -> list[int]:

@@ -9,7 +9,7 @@ from jax.ad_checkpoint import checkpoint_name
 from jaxtyping import Array, Float
 
 from dlmjax.core.errors import UsageError
-from dlmjax.core.types import Layout
+from dlmjax.core.types import AnyLayout
 from dlmjax.parallel.target import Platform, target_platform
 
 Kernel = Literal["dense", "mosaic", "triton"]
@@ -30,8 +30,8 @@ def attend(
     queries: Float[Array, "B H Q E"],
     keys: Float[Array, "B G K E"],
     values: Float[Array, "B G K E"],
-    query_layout: Layout,
-    key_layout: Layout,
+    query_layout: AnyLayout,
+    key_layout: AnyLayout,
     kernel: Kernel | Literal["auto"] = "auto",
 ) -> Float[Array, "B H Q E"]:
     """Attends with H query heads over G key heads. The result at padding is finite, and depends on the kernel."""
@@ -52,8 +52,8 @@ def dense_attend(
     queries: Float[Array, "B H Q E"],
     keys: Float[Array, "B G K E"],
     values: Float[Array, "B G K E"],
-    query_layout: Layout,
-    key_layout: Layout,
+    query_layout: AnyLayout,
+    key_layout: AnyLayout,
 ) -> Float[Array, "B H Q E"]:
     """The plain reference and the CPU's path: a [Q, K] softmax in float32."""
     rows, heads, _, head_dim = queries.shape

@@ -8,6 +8,7 @@ from dlmjax.core.errors import UsageError
 
 Remat = bool | Literal["none", "matmuls", "projections", "attention", "full"]
 AttentionKernel = Literal["auto", "dense", "mosaic", "triton"]
+Activation = Literal["silu", "gelu", "gelu_new", "gelu_pytorch_tanh", "relu"]
 LoraTarget = Literal["query", "key", "value", "output", "gate", "up", "down", "embedding", "head"]
 
 
@@ -54,6 +55,30 @@ class RopeScaling:
     low_turns: float
     high_turns: float
     original_context: int
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Yarn:
+    """YaRN's scaling of RoPE (arXiv:2309.00071). The turns are as in `RopeScaling`."""
+
+    factor: float
+    original_context: int
+    amplitude: float
+    """Of the rotation, so scores grow by its square."""
+    low_turns: float = 1.0
+    high_turns: float = 32.0
+    truncate: bool = True
+    """Whether the blend starts and ends at whole features."""
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Window:
+    """Local attention: in these layers a token sees no key that is more than `radius` positions away."""
+
+    radius: int
+    layers: tuple[int, ...]
+    rope_theta: float | None = None
+    """Theirs, if it is not the other layers'."""
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -104,9 +129,36 @@ class ModelConfig:
     qkv_bias: bool = False
     tie_embeddings: bool = False
     rope_theta: float = 10_000.0
+    rope_frequencies: tuple[float, ...] | None = None
+    """In place of those that follow from `rope_theta`. ESM-2 was trained with them rounded to float16."""
     rope_scaling: RopeScaling | None = None
+    yarn: Yarn | None = None
     rotary_share: float = 1.0
+    window: Window | None = None
+    learned_positions: int = 0
+    """The rows of a table of positions, which then takes the place of RoPE."""
+    first_position: int = 0
+    """The row of that table that a document starts at."""
+    token_types: int = 0
+    """The rows of BERT's table of sentence types. Every token gets the first."""
+    token_dropout: bool = False
+    """ESM's: see `models/token_dropout.py`."""
+    norm: Literal["rms", "layer"] = "rms"
+    norm_bias: bool = False
     norm_eps: float = 1e-6
+    post_norm: bool = False
+    """Normalize the residual stream after each addition, and not each part's input and the last layer's output."""
+    embedding_norm: bool = False
+    first_attention_norm: bool = True
+    """ModernBERT's first layer has none, as the embeddings have just been normalized."""
+    activation: Activation = "silu"
+    gated: bool = True
+    """Whether the MLP is activation(gate) · up, and not activation(up)."""
+    bias: bool = False
+    """On attention's output, the MLP and the head's transform."""
+    head_transform: bool = False
+    """A dense layer, the activation and a norm before the head."""
+    head_bias: bool = False
     conv: int = 0
     """The width of a depthwise convolution before attention and the MLP; 0 is none."""
     dropout: float = 0.0
@@ -131,6 +183,15 @@ class ModelConfig:
     def rotary_dim(self) -> int:
         return int(self.head_dim * self.rotary_share)
 
+    def check_length(self, length: int, what: str) -> None:
+        """Refuses rows for which a table of positions has no rows."""
+        limit = self.learned_positions - self.first_position
+        if self.learned_positions and length > limit:
+            raise UsageError(
+                f"{what} is {length}, and this model has learned positions for only {limit} tokens "
+                f"(max_position_embeddings in its config.json). Use at most {limit}."
+            )
+
     @property
     def head_width(self) -> int:
         return self.latent.dim if self.latent and self.latent.predicts == "embeddings" else self.width
@@ -146,7 +207,7 @@ class ModelConfig:
             raise UsageError(f"model.conv={self.conv} must be 0, or odd and at least 3, to reach equally to each side.")
         if self.kv_heads < 1 or self.heads % self.kv_heads:
             raise UsageError(f"model.heads={self.heads} must be a multiple of model.kv_heads={self.kv_heads}.")
-        if self.rotary_dim % 2 or not self.rotary_dim:
+        if not self.learned_positions and (self.rotary_dim % 2 or not self.rotary_dim):
             raise UsageError(
                 f"RoPE needs an even number of features, and model.head_dim times rotary_share is {self.rotary_dim}. "
                 "Set it, or change model.width or model.heads."

@@ -23,11 +23,11 @@ def convert(params: Params, source: ModelConfig, target: ModelConfig, tokens: in
     """Adds what `target` has and `source` lacks: special tokens, adapters or a classifier. `tokens` counts the ids."""
     pairs = (source.mask_id, target.mask_id), (source.slack_id, target.slack_id)
     params, added = dict(params), jnp.array([new for old, new in pairs if old is None and new is not None], int)
-    for name in {"embedding", "head"} & params.keys() if len(added) else ():
+    for name in {"embedding", "head", "head_bias"} & params.keys() if len(added) else ():
         # A random or never-trained row would start the loss far above that of a uniform guess.
         ids = jnp.arange(source.vocab_size)
-        mean = params[name].mean(axis=0, where=((ids < tokens) & ~jnp.isin(ids, added))[:, None])
-        fresh = jnp.tile(mean, (target.vocab_size - source.vocab_size, 1))
+        mean = params[name].T.mean(axis=-1, where=(ids < tokens) & ~jnp.isin(ids, added))
+        fresh = jnp.broadcast_to(mean, (target.vocab_size - source.vocab_size, *mean.shape))
         params[name] = jnp.concatenate([params[name], fresh]).at[added].set(mean)
     params.pop("classifier", None)  # It fits only the embeddings and the labels that it was trained on.
     return _overlay(init_params(target, key), params) if target.lora or target.classifier else params

@@ -31,7 +31,10 @@ def _weight_uses(config: ModelConfig, tokens: float, scored_tokens: float) -> tu
     matrices = [("head", config.head_width, config.vocab_size, scored_tokens)]
     matrices += [(name, width, query_size, config.layers * tokens) for name in ("query", "output")]
     matrices += [(name, width, key_size, config.layers * tokens) for name in ("key", "value")]
-    matrices += [(name, width, config.mlp_width, config.dense_layers * tokens) for name in ("gate", "up", "down")]
+    mlp = ("gate", "up", "down") if config.gated else ("up", "down")
+    matrices += [(name, width, config.mlp_width, config.dense_layers * tokens) for name in mlp]
+    if config.head_transform:
+        matrices += [("head_dense", width, width, scored_tokens)]
     if experts:
         shared = experts.shared * experts.width
         matrices += [(name, width, shared, expert_layers * tokens) for name in ("gate", "up", "down") if shared]

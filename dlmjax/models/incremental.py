@@ -10,7 +10,8 @@ from jaxtyping import Array, Bool, Float, Int
 from dlmjax.core.types import Layout
 from dlmjax.kernels.attention import attend
 from dlmjax.kernels.convolution import convolve_window, neighbour_columns
-from dlmjax.models.rope import rope_rotation
+from dlmjax.models.reach import Reaches
+from dlmjax.models.token_dropout import dropout_scales
 from dlmjax.models.weights import is_cast
 from dlmjax.parallel.sharding import constrain
 
@@ -66,31 +67,35 @@ class IncrementalTransformer:
         With no cache, the window must be the whole canvas.
         """
         config = self._config
-        # A convolution tells the canvas's ends from its middle, so there is no tie to keep.
-        featureless = _is_featureless(tokens, layout) & (not config.conv)
+        # A convolution or a table of positions tells the canvas's ends from its middle, so there is no tie to keep.
+        featureless = _is_featureless(tokens, layout) & (not config.conv and not config.learned_positions)
         taps = window.of(neighbour_columns(positions, layout, config.conv)) if config.conv else ()
-        tokens, positions, query_layout = window.of((tokens, positions, layout))
         wanted = Span(outputs.start - window.start, outputs.size)
-        x = self._model.embed(tokens)
-        rotation = rope_rotation(positions, config)
+        x = self._model.embed(window.of(tokens))
+        if config.token_dropout:
+            x = (x * window.of(dropout_scales(tokens, layout, config))).astype(x.dtype)
+        x = self._model.enter(x, window.of(positions))
+        reaches = Reaches(config, positions, layout)
         stored = []
         for depth, layer in enumerate(self._layers):
             memory = _Memory(cache and cache[depth], window, keep_before, taps)
-            normed = layer.normalize(x, memory.mix)
+            rotation, key_layout = reaches.at(depth)
+            rotation, query_layout = window.of(rotation, axis=2), window.of(key_layout)
+            normed = layer.normalize(x, memory.mix, depth)
             keys, values = memory.keys_and_values(*layer.keys_and_values(normed, rotation))
             if depth == len(self._layers) - 1 and not config.conv:
                 # Nothing attends to the last layer's result, so only the wanted columns go through it.
                 x, normed, query_layout = wanted.of((x, normed, query_layout))
                 rotation = wanted.of(rotation, axis=2)
             queries = layer.queries(normed, rotation)
-            attended = attend(queries, keys, values, query_layout, layout, config.attention_kernel)
+            attended = attend(queries, keys, values, query_layout, key_layout, config.attention_kernel)
             x, _ = layer.finish(x, attended, query_layout.segments > 0, memory.mix)
             stored.append(tuple(memory.arrays))
         if config.conv:
             x, query_layout = wanted.of((x, query_layout))
         first = jnp.take_along_axis(x, jnp.argmax(query_layout.segments > 0, axis=1)[:, None, None], axis=1)
         x = jnp.where(featureless[:, None, None], first, x)
-        return self._model.normalize(x), None if cache is None else stored
+        return self._model.leave(x), None if cache is None else stored
 
 
 class _Memory:

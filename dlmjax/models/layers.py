@@ -1,5 +1,6 @@
-"""A pre-norm transformer layer. D is the width, H and G count query and key heads, and E is their size."""
+"""A transformer layer. D is the width, H and G count query and key heads, and E is their size."""
 
+import functools
 from collections.abc import Callable
 
 import jax
@@ -8,29 +9,32 @@ from flax import nnx
 from jax.ad_checkpoint import checkpoint_name
 from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
-from dlmjax.core.types import Layout
 from dlmjax.kernels.attention import attend
-from dlmjax.models.config import ExpertConfig, ModelConfig
+from dlmjax.models.config import Activation, ExpertConfig, ModelConfig
 from dlmjax.models.dropout import drop
 from dlmjax.models.experts import Experts, Routing
+from dlmjax.models.norms import apply_norm, norm_weights, rms_norm
+from dlmjax.models.reach import Reach
 from dlmjax.models.rope import Rotation, rotate
-from dlmjax.models.weights import INIT_STD, Adapter, adapters_for, matrix, project, vector
+from dlmjax.models.weights import INIT_STD, Adapter, adapters_for, biased, matrix, project, vector
 from dlmjax.parallel.sharding import constrain
 
 Mix = Callable[[Float[Array, "B L D"], Float[Array, "W D"]], Float[Array, "B L D"]]
 """Applies a convolution's weights, among the neighbours that the caller knows."""
 
+ACTIVATIONS: dict[Activation, Callable[[Array], Array]] = {
+    "silu": jax.nn.silu,
+    "gelu": functools.partial(jax.nn.gelu, approximate=False),
+    "gelu_new": jax.nn.gelu,
+    "gelu_pytorch_tanh": jax.nn.gelu,
+    "relu": jax.nn.relu,
+}
+
 _CONV_STD = 0.3
 
 
-def rms_norm(x: Array, scale: nnx.Param, eps: float) -> Array:
-    wide = x.astype(jnp.float32)
-    normed = wide * jax.lax.rsqrt(jnp.mean(wide * wide, axis=-1, keepdims=True) + eps)
-    return (normed * scale[...]).astype(x.dtype)
-
-
 class Layer(nnx.Module):
-    """Grouped-query attention, then a SwiGLU MLP. Its stages are methods, for decoding with a cache.
+    """Grouped-query attention, then an MLP. Its stages are methods, for decoding with a cache.
 
     In a layer with experts, that MLP is the shared expert.
     """
@@ -43,7 +47,7 @@ class Layer(nnx.Module):
         # Keeps the residual stream's variance at the start independent of depth.
         residual_std = INIT_STD / (2 * config.layers) ** 0.5
 
-        self.attention_norm = vector(width, 1.0)
+        self.attention_norm, self.attention_norm_bias = norm_weights(config)
         self.query = matrix(rngs, width=width, heads=query_size)
         self.key = matrix(rngs, width=width, heads=key_size)
         self.value = matrix(rngs, width=width, heads=key_size)
@@ -54,33 +58,41 @@ class Layer(nnx.Module):
         self.key_norm = vector(config.head_dim, 1.0) if config.qk_norm else None
         self.output = matrix(rngs, residual_std, heads=query_size, width=width)
 
-        self.mlp_norm = vector(width, 1.0)
-        self.gate = matrix(rngs, width=width, mlp=mlp) if mlp else None
+        self.mlp_norm, self.mlp_norm_bias = norm_weights(config)
+        self.gate = matrix(rngs, width=width, mlp=mlp) if mlp and config.gated else None
         self.up = matrix(rngs, width=width, mlp=mlp) if mlp else None
         self.down = matrix(rngs, residual_std, mlp=mlp, width=width) if mlp else None
+        self.output_bias, self.up_bias, self.down_bias = (
+            vector(size, 0.0) if config.bias else None for size in (width, mlp, width)
+        )
         self.experts = Experts(experts, width, residual_std, rngs) if experts else None
         self.adapters = adapters_for(self, config.lora, rngs)
         self.attention_conv = _taps(config, rngs) if config.conv else None
         self.mlp_conv = _taps(config, rngs) if config.conv else None
 
     def __call__(
-        self, x: Float[Array, "B L D"], rotation: Rotation, layout: Layout, mix: Mix, noise: PRNGKeyArray | None
+        self, x: Float[Array, "B L D"], reach: Reach, mix: Mix, noise: PRNGKeyArray | None, depth: Array | int
     ) -> tuple[Float[Array, "B L D"], Routing | None]:
-        normed = self.normalize(x, mix)
+        rotation, layout = reach
+        normed = self.normalize(x, mix, depth)
         keys, values = self.keys_and_values(normed, rotation)
         attended = attend(self.queries(normed, rotation), keys, values, layout, layout, self.config.attention_kernel)
         return self.finish(x, attended, layout.segments > 0, mix, noise)
 
-    def normalize(self, x: Float[Array, "B L D"], mix: Mix | None = None) -> Float[Array, "B L D"]:
+    def normalize(
+        self, x: Float[Array, "B L D"], mix: Mix | None = None, depth: Array | int = 0
+    ) -> Float[Array, "B L D"]:
         """Returns attention's input."""
-        normed = rms_norm(x, self.attention_norm, self.config.norm_eps)
+        normed = self._before(x, "attention_norm")
+        if not self.config.first_attention_norm:
+            normed = jnp.where(depth == 0, x, normed)
         return _convolved(normed, self.attention_conv, mix)
 
-    def queries(self, normed: Float[Array, "B L D"], rotation: Rotation) -> Float[Array, "B H L E"]:
+    def queries(self, normed: Float[Array, "B L D"], rotation: Rotation | None) -> Float[Array, "B H L E"]:
         return rotate(self._heads(self._project(normed, "query"), self.query_bias, self.query_norm), rotation)
 
     def keys_and_values(
-        self, normed: Float[Array, "B L D"], rotation: Rotation
+        self, normed: Float[Array, "B L D"], rotation: Rotation | None
     ) -> tuple[Float[Array, "B G L E"], Float[Array, "B G L E"]]:
         keys = self._heads(self._project(normed, "key"), self.key_bias, self.key_norm)
         return rotate(keys, rotation), self._heads(self._project(normed, "value"), self.value_bias, None)
@@ -96,24 +108,34 @@ class Layer(nnx.Module):
         """Adds attention's result and the MLP's to the residual stream. `noise` is each row's key for dropout."""
         share = self.config.dropout
         added = self._project(attended.swapaxes(1, 2).reshape(*x.shape[:2], -1), "output")
-        x = constrain(x + drop(added, noise, share, site=0), "rows")
-        normed = _convolved(rms_norm(x, self.mlp_norm, self.config.norm_eps), self.mlp_conv, mix)
+        x += drop(biased(added, self.output_bias), noise, share, site=0)
+        x = constrain(self._after(x, "attention_norm"), "rows")
+        normed = _convolved(self._before(x, "mlp_norm"), self.mlp_conv, mix)
         routing = None
         if self.down is not None:
-            gate, up = (constrain(self._project(normed, name), "rows", None, "mlp") for name in ("gate", "up"))
-            x += drop(_swiglu_down(gate, up, self.down, getattr(self.adapters, "down", None)), noise, share, site=1)
+            x += drop(self._mlp(normed), noise, share, site=1)
         if self.experts is not None:
             mixed, routing = self.experts(normed, valid)
             x += drop(mixed, noise, share, site=1)
-        return constrain(x, "rows"), routing
+        return constrain(self._after(x, "mlp_norm"), "rows"), routing
+
+    def _before(self, x: Array, norm: str) -> Array:
+        return x if self.config.post_norm else apply_norm(x, self, norm, self.config)
+
+    def _after(self, x: Array, norm: str) -> Array:
+        return apply_norm(x, self, norm, self.config) if self.config.post_norm else x
+
+    def _mlp(self, normed: Array) -> Array:
+        gate = None if self.gate is None else constrain(self._project(normed, "gate"), "rows", None, "mlp")
+        up = biased(constrain(self._project(normed, "up"), "rows", None, "mlp"), self.up_bias)
+        down = _activated_down(self.config.activation, gate, up, self.down, getattr(self.adapters, "down", None))
+        return biased(down, self.down_bias)
 
     def _project(self, x: Array, name: str) -> Array:
         return checkpoint_name(project(x, getattr(self, name), getattr(self.adapters, name, None)), name)
 
     def _heads(self, projected: Array, bias: nnx.Param | None, scale: nnx.Param | None) -> Array:
-        if bias is not None:
-            projected += bias[...].astype(projected.dtype)
-        heads = projected.reshape(*projected.shape[:2], -1, self.config.head_dim)
+        heads = biased(projected, bias).reshape(*projected.shape[:2], -1, self.config.head_dim)
         if scale is not None:
             heads = rms_norm(heads, scale, self.config.norm_eps)
         return constrain(heads.swapaxes(1, 2), "rows", "heads")
@@ -130,6 +152,8 @@ def _taps(config: ModelConfig, rngs: nnx.Rngs) -> nnx.Param:
     return nnx.Param(_CONV_STD * jax.random.normal(rngs.params(), (config.conv, config.width)), axes=(None, None))
 
 
-@jax.checkpoint  # Recomputing this product costs less than keeping it; the matmul is not repeated.
-def _swiglu_down(gate: Array, up: Array, down: nnx.Param, adapter: Adapter | None) -> Array:
-    return project(jax.nn.silu(gate) * up, down, adapter)
+# Recomputing this product costs less than keeping it; the matmul is not repeated.
+@functools.partial(jax.checkpoint, static_argnums=0)
+def _activated_down(name: Activation, gate: Array | None, up: Array, down: nnx.Param, adapter: Adapter | None) -> Array:
+    activation = ACTIVATIONS[name]
+    return project(activation(up) if gate is None else activation(gate) * up, down, adapter)

@@ -1,5 +1,6 @@
 """The transformer: tokens and a layout in, hidden states out. The head is applied only where asked."""
 
+import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float, Int
 
@@ -8,13 +9,19 @@ from dlmjax.kernels.lookup import look_up
 from dlmjax.models.config import ModelConfig
 from dlmjax.models.head import Head
 from dlmjax.models.incremental import IncrementalTransformer
+from dlmjax.models.layers import ACTIVATIONS
+from dlmjax.models.norms import apply_norm, norm_weights
+from dlmjax.models.token_dropout import dropout_scales
 from dlmjax.models.trunk import Trunk
-from dlmjax.models.weights import adapters_for, matrix, project
+from dlmjax.models.weights import adapters_for, biased, matrix, project, vector
 from dlmjax.parallel.sharding import constrain
+
+# A head's bias is one more column of it, against a constant feature. Matrix units want multiples of 8.
+_BIAS_COLUMNS = 8
 
 
 class Transformer(Head, Trunk):
-    """A Llama-shaped transformer that attends in any `Layout`. An objective's `loss` receives one."""
+    """Llama-shaped unless its config says otherwise, it attends in any `Layout`. An objective's `loss` receives one."""
 
     def __init__(self, config: ModelConfig, rngs: nnx.Rngs) -> None:
         self.embedding = matrix(rngs, vocab=config.vocab_size, width=config.width)
@@ -22,17 +29,45 @@ class Transformer(Head, Trunk):
         self.head = None if config.tie_embeddings else matrix(rngs, vocab=config.vocab_size, width=config.width)
         self.adapters = adapters_for(self, config.lora, rngs)
 
+        width = config.width
+        self.position_table = _table(rngs, config.learned_positions, width)
+        self.type_table = _table(rngs, config.token_types, width)
+        self.embedding_norm, self.embedding_norm_bias = norm_weights(config, config.embedding_norm)
+        self.head_dense = matrix(rngs, width=width, rank=width) if config.head_transform else None
+        self.head_dense_bias = vector(width, 0.0) if config.head_transform and config.bias else None
+        self.head_norm, self.head_norm_bias = norm_weights(config, config.head_transform)
+        self.head_bias = vector(config.vocab_size, 0.0) if config.head_bias else None
+
     def __call__(
         self, tokens: Int[Array, "B L"], positions: Int[Array, "B L"], layout: Layout
     ) -> Float[Array, "B L D"]:
         """Returns the final hidden states."""
-        return self.transform(self.embed(tokens), positions, layout)
+        embedded = self.embed(tokens)
+        if self.config.token_dropout:
+            embedded *= dropout_scales(tokens, layout, self.config)
+        return self.transform(embedded, positions, layout)
 
     def embed(self, tokens: Int[Array, "B L"]) -> Float[Array, "B L D"]:
         embedded = look_up(self.embedding[...], tokens)
         if adapter := getattr(self.adapters, "embedding", None):
             embedded += project(adapter.scale * adapter.a[...][tokens], adapter.b)
         return constrain(embedded.astype(self.config.dtype), "rows")
+
+    def enter(self, embedded: Float[Array, "B L D"], positions: Int[Array, "B L"]) -> Float[Array, "B L D"]:
+        x = embedded
+        if self.type_table is not None:
+            x += self.type_table[0]
+        if self.position_table is not None:  # Padding may count past the table's end.
+            x += jnp.take(self.position_table[...], self.config.first_position + positions, axis=0, mode="clip")
+        return apply_norm(x, self, "embedding_norm", self.config).astype(embedded.dtype)
+
+    def leave(self, x: Float[Array, "B L D"]) -> Float[Array, "B L D"]:
+        """Whatever comes before the head is done here, so that logits are always hidden states times `head_weights`."""
+        x = super().leave(x)
+        if self.head_dense is not None:
+            x = ACTIVATIONS[self.config.activation](biased(project(x, self.head_dense), self.head_dense_bias))
+            x = apply_norm(x, self, "head_norm", self.config)
+        return x if self.head_bias is None else _with_column(x, jnp.ones(x.shape[:-1], x.dtype))
 
     def incremental(self) -> IncrementalTransformer:
         """Returns the form of this model that decoding runs."""
@@ -42,4 +77,15 @@ class Transformer(Head, Trunk):
     def head_weights(self) -> Float[Array, "V D"]:
         name = "embedding" if self.head is None else "head"
         weights, adapter = getattr(self, name)[...], getattr(self.adapters, name, None)
-        return weights if adapter is None else weights + adapter.scale * adapter.a[...] @ adapter.b[...]
+        if adapter is not None:
+            weights += adapter.scale * adapter.a[...] @ adapter.b[...]
+        return weights if self.head_bias is None else _with_column(weights, self.head_bias[...].astype(weights.dtype))
+
+
+def _table(rngs: nnx.Rngs, rows: int, width: int) -> nnx.Param | None:
+    return matrix(rngs, choices=rows, width=width) if rows else None
+
+
+def _with_column(array: Array, column: Array) -> Array:
+    zeros = jnp.zeros((*column.shape, _BIAS_COLUMNS - 1), array.dtype)
+    return jnp.concatenate([array, column[..., None], zeros], axis=-1)

@@ -14,10 +14,10 @@ from dlmjax.models import dropout
 from dlmjax.models.balancing import OnRouting
 from dlmjax.models.config import ExpertConfig, ModelConfig
 from dlmjax.models.experts import Routing
-from dlmjax.models.layers import Layer, rms_norm
+from dlmjax.models.layers import Layer
+from dlmjax.models.norms import apply_norm, norm_weights
+from dlmjax.models.reach import Reaches
 from dlmjax.models.remat import rematerialized
-from dlmjax.models.rope import rope_rotation
-from dlmjax.models.weights import vector
 
 _Carry = tuple[Array, PRNGKeyArray | None]
 _NEXT_LAYER = 2  # After a layer's own sites of dropout.
@@ -39,7 +39,7 @@ class Trunk(nnx.Module):
 
         self.layers = stack(keys[: config.dense_layers], None)
         self.expert_layers = stack(keys[config.dense_layers :], config.experts)
-        self.final_norm = vector(config.width, 1.0)
+        self.final_norm, self.final_norm_bias = norm_weights(config, not config.post_norm)
         self.on_routing: OnRouting | None = None
         """Told what the routers did in each forward pass, so that no objective has to pass that along."""
         self.row_keys: Callable[[], PRNGKeyArray] | None = None
@@ -50,41 +50,51 @@ class Trunk(nnx.Module):
     ) -> Float[Array, "B L D"]:
         """Runs the layers and the final norm on embeddings, which need not be those of tokens."""
         chex.assert_shape([positions, *layout], embedded.shape[:2])
-        rotation = rope_rotation(positions, self.config)
-
+        reaches = Reaches(self.config, positions, layout)
         taps = find_taps(positions, layout, self.config.conv) if self.config.conv else None
 
-        def apply(carry: _Carry, layer: Layer) -> tuple[_Carry, Routing | None]:
+        def mix(normed: Array, weights: Array) -> Array:
+            return convolve(normed, weights, taps)
+
+        def apply(carry: _Carry, placed: tuple[Layer, Array | int]) -> tuple[_Carry, Routing | None]:
             x, noise = carry
-            x, routing = layer(x, rotation, layout, lambda normed, weights: convolve(normed, weights, taps), noise)
+            layer, depth = placed
+            x, routing = layer(x, reaches.at(depth), mix, noise, depth)
             return (x, None if noise is None else dropout.fold(noise, _NEXT_LAYER)), routing
 
         apply = rematerialized(apply, self.config)
         noise = dropout.keys_for(self.row_keys(), len(embedded)) if self.row_keys else None
-        carry = embedded.astype(self.config.dtype), noise
+        carry = self.enter(embedded.astype(self.config.dtype), positions), noise
         routing = None
-        for stack in self._stacks():
+        for stack, depths in self._stacks():
             if self.config.scan:
-                carry, routing = jax.lax.scan(apply, carry, stack)
+                carry, routing = jax.lax.scan(apply, carry, (stack, jnp.array(depths)))
                 continue
             routings = []
-            for layer in _unstack(stack):
-                carry, routing = apply(carry, layer)
+            for placed in zip(_unstack(stack), depths, strict=True):
+                carry, routing = apply(carry, placed)
                 routings.append(routing)
             routing = jax.tree.map(lambda *layers: jnp.stack(layers), *routings)
         x, _ = carry
         if routing is not None and self.on_routing is not None:
             x = self.on_routing(x, routing)
-        return self.normalize(x)
+        return self.leave(x)
 
     def separate_layers(self) -> list[Layer]:
-        return [layer for stack in self._stacks() for layer in _unstack(stack)]
+        return [layer for stack, _ in self._stacks() for layer in _unstack(stack)]
 
-    def normalize(self, x: Float[Array, "B L D"]) -> Float[Array, "B L D"]:
-        return rms_norm(x, self.final_norm, self.config.norm_eps)
+    def enter(self, embedded: Float[Array, "B L D"], positions: Int[Array, "B L"]) -> Float[Array, "B L D"]:
+        """Returns the first layer's input."""
+        return embedded
 
-    def _stacks(self) -> list[Layer]:
-        return [stack for stack in (self.layers, self.expert_layers) if stack is not None]
+    def leave(self, x: Float[Array, "B L D"]) -> Float[Array, "B L D"]:
+        """Turns the last layer's output into the hidden states."""
+        return apply_norm(x, self, "final_norm", self.config)
+
+    def _stacks(self) -> list[tuple[Layer, range]]:
+        dense = self.config.dense_layers
+        stacks = (self.layers, range(dense)), (self.expert_layers, range(dense, self.config.layers))
+        return [(stack, depths) for stack, depths in stacks if stack is not None]
 
 
 def _unstack(stack: Layer) -> list[Layer]:

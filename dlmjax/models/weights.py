@@ -50,6 +50,10 @@ def adapters_for(module: nnx.Module, config: LoraConfig | None, rngs: nnx.Rngs) 
     return nnx.Dict({name: Adapter(weight, config, rngs) for name, weight in weights.items() if weight is not None})
 
 
+def biased(x: Array, bias: nnx.Param | None) -> Array:
+    return x if bias is None else x + bias[...].astype(x.dtype)
+
+
 def project(x: Array, weight: nnx.Param, adapter: Adapter | None = None) -> Array:
     # Flat, because the CPU backend transposes activations to differentiate a product of higher rank.
     flat = x.reshape(-1, x.shape[-1]) @ weight[...].astype(x.dtype)

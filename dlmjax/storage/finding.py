@@ -177,10 +177,13 @@ def _from_hub_folder(folder: UPath, has_weights: bool = True) -> StoredModel:
     if tokenizer.slack_id is not None and tokenizer.slack_id < config.vocab_size:
         config = dataclasses.replace(config, slack_id=tokenizer.slack_id)
 
-    stored = reading.list_tensors(folder) if has_weights else {}
+    listed = reading.list_tensors(folder) if has_weights else {}
+    if family.frequency_tensor:
+        config = dataclasses.replace(config, rope_frequencies=reading.read_frequencies(listed, config.rotary_dim // 2))
+    stored = reading.usual_names(listed, family, config.tie_embeddings)
     places = tensor_places(family, config, param_shapes(config))
     if has_weights:
-        reading.check_tensors(folder, stored, places, family.tensors["head"] if config.tie_embeddings else None)
+        reading.check_tensors(folder, stored, places, family.architecture)
     return StoredModel(
         folder=folder,
         config=config,

@@ -101,4 +101,5 @@ def decoding_defaults(stored: StoredModel) -> dict[str, Any]:
         return defaults
     family = configs.family_of(stored.hub_config, "The model's config")
     is_native = (stored.pattern.attention, stored.pattern.shift) == (family.pattern.attention, family.pattern.shift)
-    return {**(family.decoding if is_native else {}), **defaults, "eos_ids": configs.eos_ids(stored.hub_config)}
+    own = {**family.decoding, **(family.published_decoding if stored.published else {})}
+    return {**(own if is_native else {}), **defaults, "eos_ids": configs.eos_ids(stored.hub_config)}

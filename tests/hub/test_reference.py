@@ -104,7 +104,7 @@ NORM = "model.norm.weight"
         ("dream", {"model_type": "gpt2"}, dict, "model_type 'gpt2' is not supported"),
         ("dream", {"use_sliding_window": True}, dict, "use_sliding_window=True"),
         ("dream", {"hidden_act": "gelu"}, dict, "hidden_act='gelu'"),
-        ("dream", {"rope_scaling": {"type": "yarn", "factor": 4}}, dict, "RoPE type 'yarn'"),
+        ("dream", {"rope_scaling": {"type": "dynamic", "factor": 4}}, dict, "RoPE type 'dynamic'"),
         ("dream", {"quantization_config": {"bits": 4}}, dict, "quantization_config"),
         ("dream", {"hidden_size": None}, dict, "hidden_size: Field required"),
         ("dream", {"rope_scaling": "linear"}, dict, "rope_scaling cannot be 'linear'"),

@@ -100,7 +100,7 @@ def test_approximate_caches_reuse_what_the_blocks_first_pass_stored(cache, patte
             x, _ = layer.finish(
                 x, attend(layer.queries(layer.normalize(x), rotation), *used[-1], layout, layout), tokens >= 0
             )
-        return net.logits(net.normalize(x))[0], used
+        return net.logits(net.leave(x))[0], used
 
     def stale_forward(model, tokens, blocks):
         nonlocal stored

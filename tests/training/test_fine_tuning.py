@@ -27,7 +27,7 @@ def autoregressive_folder(folder, vocab_size, tied):
     """A published model whose tokenizer has no mask token."""
     config = model_config(vocab_size=vocab_size, mask_id=None, tie_embeddings=tied, layers=1)
     places = tensor_places(LLAMA, config, random_params(config))
-    write_tensors(as_path(folder), random_params(config), places, dict.fromkeys(places, "float32"))
+    write_tensors(as_path(folder), random_params(config), places, dict.fromkeys(places, "float32"), {})
     published = configs.write_config(config, Pattern("causal"), None, trained=False)
     del published["dlmjax"]
     (folder / "config.json").write_text(json.dumps(published))

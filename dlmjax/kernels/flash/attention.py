@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
 from jaxtyping import Array, Float
 
-from dlmjax.core.types import Layout
+from dlmjax.core.types import AnyLayout, Layout, LocalLayout
 from dlmjax.kernels.flash import mosaic, passes, triton
 from dlmjax.kernels.flash.passes import Pass, Side
 from dlmjax.kernels.flash.tiles import list_visits, live_tiles
@@ -30,8 +30,8 @@ def fused_attend(
     queries: Float[Array, "B H Q E"],
     keys: Float[Array, "B G K E"],
     values: Float[Array, "B G K E"],
-    query_layout: Layout,
-    key_layout: Layout,
+    query_layout: AnyLayout,
+    key_layout: AnyLayout,
     *,
     backend: Literal["mosaic", "triton"],
     interpret: bool = False,
@@ -56,8 +56,8 @@ def _attend_shard(
     queries: Array,
     keys: Array,
     values: Array,
-    query_layout: Layout,
-    key_layout: Layout,
+    query_layout: AnyLayout,
+    key_layout: AnyLayout,
 ) -> Array:
     length, head_dim = queries.shape[2:]
     wide = _BACKENDS[backend].padded_head_dim(head_dim)
@@ -65,7 +65,7 @@ def _attend_shard(
         tile or _BACKENDS[backend].tile_size(array.shape[2], wide * array.dtype.itemsize) for array in (queries, keys)
     )
 
-    def pad(tile: int, layout: Layout, *vectors: Array) -> Side:
+    def pad(tile: int, layout: AnyLayout, *vectors: Array) -> Side:
         extra = (0, -vectors[0].shape[2] % tile)
         return Side(
             tuple(jnp.pad(array, ((0, 0), (0, 0), extra, (0, wide - head_dim))) for array in vectors),
@@ -94,7 +94,7 @@ def _backward(settings: _Settings, saved: tuple[Side, Side, Array, Array], cotan
     mean = jnp.sum(cotangent.astype(jnp.float32) * attended, axis=-1)
     query = Side((*query.vectors, cotangent), (*query.scalars, log_total, mean))
     query_grads, key_grads = (
-        Side(_run(settings, step, query, key).vectors, (None,) * len(Layout._fields))
+        Side(_run(settings, step, query, key).vectors, (None,) * len(key.scalars))
         for step in (passes.QUERY_GRADIENT, passes.KEY_GRADIENTS)
     )
     return query_grads, key_grads
@@ -106,11 +106,12 @@ _attend.defvjp(_forward, _backward)
 # Compiled functions are cached, so layers that are not scanned still trace each kernel only once.
 @functools.partial(jax.jit, static_argnums=(0, 1))
 def _run(settings: _Settings, step: Pass, query: Side, key: Side) -> Side:
-    live = live_tiles(_layout(query), _layout(key), settings.query_tile, settings.key_tile)
+    fields = len(key.scalars)
+    live = live_tiles(_layout(query, fields), _layout(key, fields), settings.query_tile, settings.key_tile)
     own, other, live = (key, query, live.swapaxes(1, 2)) if step is passes.KEY_GRADIENTS else (query, key, live)
     return _BACKENDS[settings.backend].run(step, settings.scale, own, other, list_visits(live), settings.interpret)
 
 
-def _layout(side: Side) -> Layout:
-    segments, blocks, noisy = (field[:, 0] for field in side.scalars[:3])
-    return Layout(segments, blocks, noisy != 0)
+def _layout(side: Side, fields: int) -> AnyLayout:
+    segments, blocks, noisy, *window = (field[:, 0] for field in side.scalars[:fields])
+    return LocalLayout(segments, blocks, noisy != 0, *window) if window else Layout(segments, blocks, noisy != 0)

@@ -21,7 +21,7 @@ class Side(NamedTuple):
     vectors: tuple[Any, ...]
     """Each is [B, heads, L, E]."""
     scalars: tuple[Any, ...]
-    """Each is [B, heads, L]. The first three are the layout's fields, as integers."""
+    """Each is [B, heads, L]. The first are the layout's fields, as integers, and the keys have no others."""
 
 
 class Pass(NamedTuple):
@@ -55,7 +55,7 @@ def _normalize(sums: Side) -> Side:
 def _query_gradient(scale: float, sums: Side, query: Side, key: Side) -> Side:
     queries, cotangents = query.vectors
     keys, values = key.vectors
-    log_total, mean = query.scalars[3:]
+    log_total, mean = query.scalars[-2:]
     shares = jnp.exp(_scores(scale, queries, keys, query, key) - log_total)
     score_grads = shares * (_pairs(cotangents, values) - mean)
     return Side((sums.vectors[0] + scale * _mix(score_grads, keys),), ())
@@ -64,7 +64,7 @@ def _query_gradient(scale: float, sums: Side, query: Side, key: Side) -> Side:
 def _key_gradients(scale: float, sums: Side, key: Side, query: Side) -> Side:
     queries, cotangents = query.vectors
     keys, values = key.vectors
-    log_total, mean = query.scalars[3:]
+    log_total, mean = query.scalars[-2:]
     shares = jnp.exp(_scores(scale, keys, queries, query, key) - log_total)
     score_grads = shares * (_pairs(values, cotangents) - mean)
     key_grads, value_grads = sums.vectors
@@ -74,10 +74,13 @@ def _key_gradients(scale: float, sums: Side, key: Side, query: Side) -> Side:
 def _scores(scale: float, rows: Array, columns: Array, query: Side, key: Side) -> Array:
     """The rule of a `Layout`, rearranged so that most of it is done on a tile's edges."""
     query_segments, query_blocks, query_noisy = query.scalars[:3]
-    segments, blocks, noisy = key.scalars
+    segments, blocks, noisy, *window = key.scalars
     together = 2 * query_blocks + query_noisy == 2 * blocks + noisy
     earlier = jnp.where(noisy == 0, blocks, 2**31 - 1) < query_blocks
     visible = (jnp.where(query_segments > 0, query_segments, -1) == segments) & (together | earlier)
+    if window:
+        query_positions, radius = query.scalars[3:5]
+        visible &= (query_positions - radius <= window[0]) & (window[0] <= query_positions + radius)
     return jnp.where(visible, scale * _pairs(rows, columns), _HIDDEN)
 
 

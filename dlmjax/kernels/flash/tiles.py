@@ -5,7 +5,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Int
 
-from dlmjax.core.types import Layout
+from dlmjax.core.types import AnyLayout, Layout, LocalLayout
 
 _LARGEST = 2**31 - 1
 
@@ -28,26 +28,43 @@ class Visits(NamedTuple):
     """In order. Past the count the last one repeats, so that a pipeline fetches nothing new."""
 
 
-def live_tiles(queries: Layout, keys: Layout, query_tile: int, key_tile: int) -> Bool[Array, "B N M"]:
+def live_tiles(queries: AnyLayout, keys: AnyLayout, query_tile: int, key_tile: int) -> Bool[Array, "B N M"]:
     """Is False only where no query sees a key. Padding sees nothing.
 
     It holds for any layout, and is tight where documents and blocks come in order.
     """
-    query = Layout(*(field.reshape(len(field), -1, 1, query_tile) for field in queries))
-    key = Layout(*(field.reshape(len(field), 1, -1, key_tile) for field in keys))
+    query = Layout(*(field.reshape(len(field), -1, 1, query_tile) for field in queries[:3]))
+    key = Layout(*(field.reshape(len(field), 1, -1, key_tile) for field in keys[:3]))
     reach = query._replace(blocks=query.blocks - query.noisy)  # The last clean block that each query sees.
     first_query, last_query = _span(reach, True)
     first_clean, last_clean = _span(key, ~key.noisy)
     sees_clean = first_clean.not_after(last_query) & (first_query.segment <= last_clean.segment)
     first_query, last_query = _span(query, query.noisy)
     first_noisy, last_noisy = _span(key, key.noisy)
-    return sees_clean | (first_noisy.not_after(last_query) & first_query.not_after(last_noisy))
+    live = sees_clean | (first_noisy.not_after(last_query) & first_query.not_after(last_noisy))
+    if isinstance(queries, LocalLayout) and isinstance(keys, LocalLayout):
+        live &= _near_tiles(queries, keys, query_tile, key_tile)
+    return live
 
 
 def list_visits(live: Bool[Array, "B N M"]) -> Visits:
     tiles = jnp.arange(live.shape[-1])
     last = jnp.max(live * tiles, axis=-1, keepdims=True)
     return Visits(live.sum(axis=-1), jnp.sort(jnp.where(live, tiles, last), axis=-1))
+
+
+def _near_tiles(queries: LocalLayout, keys: LocalLayout, query_tile: int, key_tile: int) -> Bool[Array, "B N M"]:
+    """Whether the positions that a tile of queries reaches overlap those of a tile of keys."""
+
+    def ends(layout: LocalLayout, tile: int, radius: Array | int) -> tuple[Array, Array]:
+        lowest = jnp.where(layout.segments > 0, layout.positions - radius, _LARGEST)
+        highest = jnp.where(layout.segments > 0, layout.positions + radius, -_LARGEST)
+        shape = len(lowest), -1, tile
+        return lowest.reshape(shape).min(axis=-1), highest.reshape(shape).max(axis=-1)
+
+    first_reached, last_reached = ends(queries, query_tile, queries.radius)
+    first_key, last_key = ends(keys, key_tile, 0)
+    return (first_key[:, None, :] <= last_reached[:, :, None]) & (first_reached[:, :, None] <= last_key[:, None, :])
 
 
 def _span(tiles: Layout, where: Array | bool) -> tuple[Place, Place]:

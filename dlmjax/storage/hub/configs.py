@@ -9,17 +9,13 @@ import pydantic
 from dlmjax.core.errors import UsageError
 from dlmjax.core.patterns import Pattern
 from dlmjax.models.config import ModelConfig
-from dlmjax.storage.hub.families import FAMILIES, LLADA2, LLAMA, QWEN2, QWEN3, Family
+from dlmjax.storage.hub.attention_keys import SCALING_KEYS, rope_keys, rope_scaling
+from dlmjax.storage.hub.families import FAMILIES, LLADA2, LLAMA, QWEN2, QWEN3
+from dlmjax.storage.hub.family import Family
 
 FORMAT_VERSION = 1
 """Of the `dlmjax` entry that an export adds to config.json."""
 
-_SCALING_KEYS = {
-    "factor": "factor",
-    "low_turns": "low_freq_factor",
-    "high_turns": "high_freq_factor",
-    "original_context": "original_max_position_embeddings",
-}
 _KINDS: dict[str, Any] = {
     "rope_parameters": dict,
     "rope_scaling": dict,
@@ -28,7 +24,14 @@ _KINDS: dict[str, Any] = {
     "mask_token_id": pydantic.NonNegativeInt,
     "slack_token_id": pydantic.NonNegativeInt,
     "eos_token_id": pydantic.NonNegativeInt | list[pydantic.NonNegativeInt],
+    "pad_token_id": int,
+    "max_window_layers": int,
+    **dict.fromkeys(
+        ("num_hidden_layers", "max_position_embeddings", "global_attn_every_n_layers"), pydantic.PositiveInt
+    ),
+    **dict.fromkeys(("sliding_window", "local_attention"), pydantic.NonNegativeInt),
 }
+_NULLS = ("sliding_window",)
 
 
 def family_of(config: Mapping[str, Any], file: str) -> Family:
@@ -41,32 +44,31 @@ def family_of(config: Mapping[str, Any], file: str) -> Family:
 def read_config(config: Mapping[str, Any], file: str) -> ModelConfig:
     """Refuses any setting that would make the family's own code compute something else than ours."""
     family = family_of(config, file)
-    given = {key: value for key, value in config.items() if value is not None}
-    _check_kinds(given, file)
-    # transformers 5 gathers under rope_parameters what earlier versions spread over three keys.
-    rope = {
-        "rope_theta": given.get("rope_theta", 10_000.0),
-        **given.get("rope_parameters", {}),
-        **given.get("rope_scaling", {}),
-    }
-    rope_type = next((rope[key] for key in ("rope_type", "type") if rope.get(key, "default") != "default"), "default")
-    given |= {key: rope[key] for key in ("partial_rotary_factor",) if key in rope}
+    _check_kinds(config, file)
+    # A null window is none, but any other null stands for the default.
+    config = {**family.defaults, **{key: value for key, value in config.items() if value is not None or key in _NULLS}}
+    rope = rope_keys(config)
+    given = config | {key: rope[key] for key in ("partial_rotary_factor", "rope_theta") if key in rope}
 
     supported = {"quantization_config": None, **family.supported}
     if "rotary_share" not in family.keys:
         supported["partial_rotary_factor"] = 1.0
     odd = [f"{key}={given[key]!r}" for key, value in supported.items() if given.get(key, value) != value]
-    if rope_type not in ("default", "llama3"):
-        odd.append(f"the RoPE type {rope_type!r}")
-    odd += [f"layer_types={kind!r}" for kind in set(given.get("layer_types", ())) - {"full_attention"}]
+    fields = {**family.implied, **_read_keys(family.keys, given), "rope_theta": given.get("rope_theta", 10_000.0)}
+    try:
+        fields |= family.derived(given) | rope_scaling(rope, fields.get("context_length"))
+    except UsageError as error:
+        raise UsageError(f"{file}: {error}") from None
+    known_layers = {"full_attention", *["sliding_attention"] * ("window" in fields)}
+    odd += [f"layer_types={kind!r}" for kind in set(given.get("layer_types", ())) - known_layers]
+    if "window" in fields and rope_keys(config, "sliding_attention")["rope_type"] != rope["rope_type"]:
+        odd.append("rope_parameters that scale only one type of layer")
     if odd:
         raise UsageError(f"{file}: dlmjax does not support {', '.join(odd)} in a {family.model_type} model.")
 
-    fields = {**family.implied, **_read_keys(family.keys, given)}
-    fields |= {"rope_theta": rope["rope_theta"], "mask_id": given.get("mask_token_id")}
-    fields["slack_id"] = given.get("slack_token_id")
-    if rope_type == "llama3":
-        fields["rope_scaling"] = _read_keys(_SCALING_KEYS, rope)
+    fields |= {"mask_id": given.get("mask_token_id"), "slack_id": given.get("slack_token_id")}
+    if fields.get("learned_positions"):
+        fields["context_length"] = fields["learned_positions"] - fields.get("first_position", 0)
     if family.expert_keys:
         fields["experts"] = _read_keys(family.expert_keys, given)
     if all(isinstance(fields.get(name), int) and fields[name] > 0 for name in ("width", "heads")):
@@ -76,7 +78,7 @@ def read_config(config: Mapping[str, Any], file: str) -> ModelConfig:
     except pydantic.ValidationError as error:
         problem = error.errors()[0]
         *group, name = problem["loc"] or ("",)
-        names = {"experts": family.expert_keys, "rope_scaling": _SCALING_KEYS}.get(str(group and group[0]), family.keys)
+        names = {"experts": family.expert_keys, **SCALING_KEYS}.get(str(group and group[0]), family.keys)
         raise UsageError(f"{file}: {names.get(str(name), name) or 'the shape'}: {problem['msg']}.") from None
 
 
@@ -113,8 +115,18 @@ def write_config(
     if model.slack_id is not None:
         config["slack_token_id"] = model.slack_id
 
+    if model.yarn:  # Its defaults follow from the context, which training may have lengthened.
+        scaling = {key: getattr(model.yarn, field) for field, key in SCALING_KEYS["yarn"].items()}
+        for key in ("rope_scaling", "rope_parameters"):
+            if config.get(key) and rope_keys({key: config[key]})["rope_type"] == "yarn":
+                config[key] = config[key] | scaling
+
     written = read_config(config, "The exported config")
     how = {name: getattr(model, name) for name in ("dtype", "dropout", "scan", "remat", "attention_kernel")}
+    if model.learned_positions:  # The table settles the context.
+        how["context_length"] = model.context_length
+    if family.frequency_tensor:
+        how["rope_frequencies"] = model.rope_frequencies
     computed_alike = dataclasses.replace(written, **how)
     if lost := [name for name, value in vars(model).items() if getattr(computed_alike, name) != value]:
         raise UsageError(

@@ -1,33 +1,11 @@
-"""One table for each family of published models: its config's keys, its tensors' names and its decoding."""
+"""The families of decoders and of diffusion models, and the list of all."""
 
 import dataclasses
-from collections.abc import Mapping
-from typing import Any
 
 from dlmjax.core.patterns import Pattern
-
-
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class Family:
-    model_type: str
-    architecture: str
-    keys: Mapping[str, str]
-    """From a `ModelConfig` field to its key in config.json."""
-    expert_keys: Mapping[str, str] = dataclasses.field(default_factory=dict)
-    implied: Mapping[str, Any] = dataclasses.field(default_factory=dict)
-    """`ModelConfig` fields that config.json does not give, or may leave out."""
-    supported: Mapping[str, Any]
-    """The one value that each of these keys may have, other than null."""
-    tensors: Mapping[str, str]
-    """From our name to theirs. Those of ours that share a name are stacked in it, in this order."""
-    layer_prefix: str = "model.layers.{layer}."
-    layer_tensors: Mapping[str, str]
-    expert_layer_tensors: Mapping[str, str] = dataclasses.field(default_factory=dict)
-    """What differs in a layer with experts."""
-    pattern: Pattern
-    decoding: Mapping[str, Any] = dataclasses.field(default_factory=dict)
-    """Defaults that make `generate` follow the family's own sampler."""
-
+from dlmjax.storage.hub.attention_keys import sliding_window
+from dlmjax.storage.hub.encoders import ENCODERS
+from dlmjax.storage.hub.family import Family
 
 LLAMA = Family(
     model_type="llama",
@@ -66,26 +44,39 @@ LLAMA = Family(
     pattern=Pattern("causal"),
 )
 
+MISTRAL = dataclasses.replace(
+    LLAMA,
+    model_type="mistral",
+    architecture="MistralForCausalLM",
+    implied={"context_length": 131_072, "kv_heads": 8},
+    defaults={"sliding_window": 4096},
+    derived=lambda config: sliding_window({**config, "use_sliding_window": True, "max_window_layers": 0}),
+    supported={"hidden_act": "silu"},
+)
+
 QWEN2 = dataclasses.replace(
     LLAMA,
     model_type="qwen2",
     architecture="Qwen2ForCausalLM",
     implied={"context_length": 32_768, "qkv_bias": True},
-    supported={"hidden_act": "silu", "use_sliding_window": False, "use_mrope": False},
+    defaults={"sliding_window": 4096, "max_window_layers": 28},
+    derived=sliding_window,
+    supported={"hidden_act": "silu", "use_mrope": False},
 )
 
 QWEN3 = dataclasses.replace(
-    LLAMA,
+    QWEN2,
     model_type="qwen3",
     architecture="Qwen3ForCausalLM",
     implied={"context_length": 32_768, "qk_norm": True, "head_dim": 128},
-    supported={"hidden_act": "silu", "use_sliding_window": False, "attention_bias": False},
+    supported={"hidden_act": "silu", "attention_bias": False},
 )
 
 DREAM = dataclasses.replace(
     QWEN2,
     model_type="Dream",
     architecture="DreamModel",
+    supported={**QWEN2.supported, "use_sliding_window": False},
     pattern=Pattern("bidirectional", shift=True),
     decoding={"planner": "entropy", "quota": "dream", "tempered_confidence": True},
 )
@@ -199,4 +190,4 @@ LLADA2 = Family(
     decoding={"planner": "threshold"},
 )
 
-FAMILIES = {family.model_type: family for family in (LLAMA, QWEN2, QWEN3, DREAM, LLADA, LLADA2)}
+FAMILIES = {family.model_type: family for family in (LLAMA, MISTRAL, QWEN2, QWEN3, DREAM, LLADA, LLADA2, *ENCODERS)}

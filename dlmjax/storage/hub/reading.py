@@ -15,6 +15,7 @@ from upath import UPath
 from dlmjax.core.errors import UsageError
 from dlmjax.core.paths import read_json_object
 from dlmjax.models.params import Params
+from dlmjax.storage.hub.family import Family
 from dlmjax.storage.hub.tensors import Place, by_name, tensor_shape
 
 _DTYPES = {"F32": "float32", "BF16": "bfloat16", "F16": "float16"}
@@ -22,6 +23,7 @@ _DTYPES = {"F32": "float32", "BF16": "bfloat16", "F16": "float16"}
 
 class StoredTensor(NamedTuple):
     file: str
+    name: str
     shape: tuple[int, ...]
     dtype: str
 
@@ -44,23 +46,44 @@ def list_tensors(folder: UPath) -> dict[str, StoredTensor]:
                 for name in tensors.keys():  # noqa: SIM118  It is not a mapping.
                     header = tensors.get_slice(name)
                     dtype = _DTYPES.get(header.get_dtype(), header.get_dtype())
-                    stored[name] = StoredTensor(str(file), tuple(header.get_shape()), dtype)
+                    stored[name] = StoredTensor(str(file), name, tuple(header.get_shape()), dtype)
         except safetensors.SafetensorError as error:
             raise UsageError(f"{file} is cut short or damaged ({error}). Copy it again.") from None
     return stored
 
 
+def read_frequencies(stored: Mapping[str, StoredTensor], count: int) -> tuple[float, ...] | None:
+    """Returns RoPE's, if the checkpoint has them."""
+    tensor = next((tensor for name, tensor in stored.items() if name.endswith(".inv_freq")), None)
+    if tensor is None or tensor.shape != (count,):
+        return None
+    with safetensors.safe_open(tensor.file, "numpy") as tensors:
+        return tuple(map(float, tensors.get_tensor(tensor.name)))
+
+
+def usual_names(stored: Mapping[str, StoredTensor], family: Family, is_tied: bool) -> dict[str, StoredTensor]:
+    """Gives tensors the names in the family's table, and leaves out copies and what is no part of the model."""
+    aliases = {**family.aliases, **({family.tensors["head"]: family.tensors["embedding"]} if is_tied else {})}
+    named = {}
+    for name, tensor in stored.items():
+        usual = next((name.removesuffix(old) + new for old, new in aliases.items() if name.endswith(old)), name)
+        # Old checkpoints carry RoPE's frequencies.
+        if not any(part in name for part in (".inv_freq", *family.ignored)):
+            named[usual] = stored.get(usual, tensor)
+    return named
+
+
 def check_tensors(
-    folder: UPath, stored: Mapping[str, StoredTensor], places: Mapping[str, list[Place]], tied_head: str | None
+    folder: UPath, stored: Mapping[str, StoredTensor], places: Mapping[str, list[Place]], architecture: str
 ) -> None:
     """Names a missing, extra, misshapen or quantized tensor."""
-    # Old checkpoints carry RoPE's frequencies, and some tied ones a copy of the embedding. Neither is a weight.
-    extra = [name for name in stored if name not in places and name != tied_head and not name.endswith(".inv_freq")]
+    extra = [name for name in stored if name not in places]
     for kind, names in (("lacks", [name for name in places if name not in stored]), ("has the unexpected", extra)):
         if names:
             others = f", and {len(names) - 1} more" if len(names) > 1 else ""
             raise UsageError(
-                f"{folder} {kind} tensor {names[0]}{others}. Check that config.json belongs to these weights."
+                f"{folder} {kind} tensor {names[0]}{others}. Check that config.json belongs to these weights, "
+                f"and that they are those of a {architecture}."
             )
     for name, parts in places.items():
         if stored[name].shape != tensor_shape(parts):
@@ -89,7 +112,7 @@ def read_params(stored: Mapping[str, StoredTensor], places: Mapping[str, list[Pl
             return to_devices((name,), wanted.shape, wanted.sharding)
         stack = jnp.zeros(wanted.shape, wanted.dtype, device=wanted.sharding)
         sharding = NamedSharding(wanted.sharding.mesh, PartitionSpec(*wanted.sharding.spec[1:]))
-        for layer in range(len(stack)):
+        for layer in (layer for layer in range(len(stack)) if (name, layer) in by_layer):
             # Waiting keeps layers from queueing up on the host.
             stack = _put_layer(stack, to_devices((name, layer), wanted.shape[1:], sharding), layer).block_until_ready()
         return jax.device_put(stack, wanted.sharding)
@@ -118,5 +141,5 @@ def _read_part(stored: Mapping[str, StoredTensor], place: Place, shard: tuple[sl
     )
     # A file that stayed open would keep every page that was read mapped.
     with safetensors.safe_open(stored[place.tensor].file, "numpy") as tensors:
-        part = tensors.get_slice(place.tensor)[where]
+        part = tensors.get_slice(stored[place.tensor].name)[where]
     return part.T if place.transposed else part

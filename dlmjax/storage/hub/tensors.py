@@ -8,7 +8,10 @@ import numpy as np
 
 from dlmjax.models.config import ModelConfig
 from dlmjax.models.params import Params
-from dlmjax.storage.hub.families import Family
+from dlmjax.models.rope import plain_frequencies
+from dlmjax.storage.hub.family import Family
+
+_TABLES = ("embedding", "head", "position_table", "type_table")
 
 
 class Place(NamedTuple):
@@ -39,13 +42,23 @@ def tensor_places(family: Family, config: ModelConfig, params: Params) -> dict[s
             continue
         stacked = template.count("{")
         shape = weights[weight].shape[stacked:]
-        transposed = stacked > 0 and len(shape) == 2  # PyTorch keeps a linear layer as [out, in].
+        transposed = len(shape) == 2 and weight not in _TABLES  # PyTorch keeps a linear layer as [out, in].
         for index in np.ndindex(weights[weight].shape[:stacked]):
+            if weight.startswith("layers.attention_norm") and index == (0,) and not config.first_attention_norm:
+                continue
             name = template.format(layer=first_layer + index[0], expert=index[-1]) if index else template
             places = tensors.setdefault(name, [])
             first_row = sum(place.shape[0] for place in places)
             places.append(Place(weight, index, name, first_row, shape[::-1] if transposed else shape, transposed))
     return tensors
+
+
+def constant_tensors(family: Family, config: ModelConfig) -> dict[str, np.ndarray]:
+    """Returns the tensors that the family's own code reads, and that are no weights of ours."""
+    if not family.frequency_tensor:
+        return {}
+    names = (family.layer_prefix.format(layer=layer) + family.frequency_tensor for layer in range(config.layers))
+    return {name: plain_frequencies(config).astype(np.float32) for name in names}
 
 
 def tensor_shape(places: list[Place]) -> tuple[int, ...]:

@@ -16,7 +16,13 @@ from dlmjax.storage.hub.tensors import Place, by_name, tensor_shape
 _FILE_BYTES = 4 * 10**9
 
 
-def write_tensors(folder: UPath, params: Params, places: Mapping[str, list[Place]], dtypes: Mapping[str, str]) -> None:
+def write_tensors(
+    folder: UPath,
+    params: Params,
+    places: Mapping[str, list[Place]],
+    dtypes: Mapping[str, str],
+    constants: Mapping[str, np.ndarray],
+) -> None:
     weights = by_name(params)
     sizes = {name: math.prod(tensor_shape(parts)) * jnp.dtype(dtypes[name]).itemsize for name, parts in places.items()}
     files = list[list[str]]()
@@ -36,11 +42,13 @@ def write_tensors(folder: UPath, params: Params, places: Mapping[str, list[Place
     weight_map: dict[str, str] = {}
     for number, names in enumerate(files, 1):
         file = "model.safetensors" if len(files) == 1 else f"model-{number:05}-of-{len(files):05}.safetensors"
+        tensors = {name: gather(name) for name in names} | dict(constants if number == 1 else {})
         # transformers refuses a file that does not name a format.
-        safetensors.numpy.save_file({name: gather(name) for name in names}, str(folder / file), {"format": "pt"})
+        safetensors.numpy.save_file(tensors, str(folder / file), {"format": "pt"})
         # safetensors leaves the file readable by its owner alone, whatever the umask.
         os.chmod(str(folder / file), folder.stat().st_mode & 0o666)
-        weight_map |= dict.fromkeys(names, file)
+        weight_map |= dict.fromkeys(tensors, file)
+        del tensors
     if len(files) > 1:
         index = {"metadata": {"total_size": sum(sizes.values())}, "weight_map": weight_map}
         write_json(folder / "model.safetensors.index.json", index)

@@ -83,6 +83,8 @@ def build_model_config(
             f"model.context_length={model.context_length} is below data.seq_len={settings.data.seq_len}. Unset it."
         )
     config = source or described_model(settings, tokenizer)
+    config.check_length(settings.data.seq_len, "data.seq_len")
+    config.check_length(model.context_length or 0, "model.context_length")
     if config.mask_id not in (None, tokenizer.mask_id):
         raise UsageError(
             f"The model's mask token has the id {config.mask_id}, and the tokenizer's has {tokenizer.mask_id}. "
@@ -112,6 +114,8 @@ def build_model_config(
     )
     if config.lora and config.tie_embeddings and "head" in config.lora.targets:
         raise UsageError("This model's head is its embedding. In lora.targets, name the embedding and not the head.")
+    if config.lora and not config.gated and set(config.lora.targets) == {"gate"}:
+        raise UsageError("This model's MLP has no gate, so nothing would be trained. Name more in lora.targets.")
     return config
 
 
