@@ -13,6 +13,7 @@ import dlmjax
 from dlmjax.cli import (
     batch,
     bench,
+    chat,
     compare,
     diagnose,
     evaluate,
@@ -35,6 +36,7 @@ _COMMANDS = {
     "batch": batch,
     "prepare": prepare,
     "sample": sample,
+    "chat": chat,
     "eval": evaluate,
     "compare": compare,
     "win-rate": win_rate,

@@ -50,16 +50,20 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     flag("--control-updates", type=int, metavar="N", help="after each step (default: 3); 0 is the unguided baseline")
     parser.add_argument("--watch", action="store_true", help="show the text being denoised, on standard error")
     parser.add_argument("--order", action="store_true", help="print each text as it stood after every step")
+    parser.add_argument("--fasta", action="store_true", help="write each whole sequence as a FASTA record")
     add_json_argument(parser)
 
 
 def run(args: argparse.Namespace) -> None:
+    from dlmjax.data.fasta import fasta_text
     from dlmjax.data.prompts import read_prompts
     from dlmjax.display.console import Terminal, printable
     from dlmjax.parallel import hosts
 
     if "trace" in args and not args.json:
         raise UsageError("--trace is written as JSON. Add --json.")
+    if args.fasta and (args.json or args.order or args.chat):
+        raise UsageError("--fasta cannot go with --json, --order or --chat. Leave one of them out.")
     pairs = hosts.from_leader(lambda: read_prompts(args.prompt, args.suffix, args.prompts), patient=True)
     prompts = [prompt for prompt, _ in pairs for _ in range(args.samples)]
     suffixes = [suffix for _, suffix in pairs for _ in range(args.samples)]
@@ -101,10 +105,11 @@ def run(args: argparse.Namespace) -> None:
             | ({"control_success": success} if success else {})
         )
         return
-    text = "\n\n---\n\n".join(
-        (sample.text if args.chat else prompt + sample.text + suffix)
+    texts = [
+        sample.text if args.chat else prompt + sample.text + suffix
         for prompt, suffix, sample in zip(prompts, suffixes, samples, strict=True)
-    )
+    ]
+    text = fasta_text(texts) if args.fasta else "\n\n---\n\n".join(texts)
     if args.order:
         text = "\n\n---\n\n".join(steps_as_text(sample.trace) for sample in samples if sample.trace)
     print(printable(text) if sys.stdout.isatty() else text)

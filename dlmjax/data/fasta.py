@@ -1,7 +1,8 @@
-"""Reads FASTA: a `>` line names a sequence, and the lines under it spell it."""
+"""Reads and writes FASTA: a `>` line names a sequence, and the lines under it spell it."""
 
 import re
-from collections.abc import Iterator
+import textwrap
+from collections.abc import Iterator, Sequence
 from typing import IO
 
 from upath import UPath
@@ -30,6 +31,19 @@ def fasta_records(file: IO[str], path: UPath) -> Iterator[Placed | BadRecord]:
             sequence.extend(letters, place)
     if sequence:
         yield sequence.record()
+
+
+def fasta_text(sequences: Sequence[str]) -> str:
+    r"""Names the sequences by number, and wraps them at 60 letters.
+
+    >>> fasta_text(["MKV", "ma C"])
+    '>sample_1 length=3\nMKV\n>sample_2 length=3\nMAC'
+    """
+    lines = []
+    for number, sequence in enumerate(sequences, 1):
+        letters = "".join(sequence.split()).upper()
+        lines += [f">sample_{number} length={len(letters)}", *textwrap.wrap(letters, 60)]
+    return "\n".join(lines)
 
 
 class _Sequence:

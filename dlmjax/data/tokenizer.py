@@ -200,7 +200,7 @@ class Tokenizer:
     @functools.cached_property
     def _residue_table(self) -> bytes | None:
         """From a letter to its id, if the tokens are `RESIDUES`. Other text is then refused, not read as unknown."""
-        ids = [self._backend.token_to_id(residue) for residue in f"{RESIDUES}X"]
+        ids: list[Any] = [self._backend.token_to_id(residue) for residue in f"{RESIDUES}X"]
         if self.vocab_size > _MOST_PROTEIN_IDS or None in ids or self._backend.token_to_id("J") is not None:
             return None
         return bytes.maketrans(f"{RESIDUES}J".encode(), bytes(ids))

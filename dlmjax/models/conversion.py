@@ -9,6 +9,9 @@ from jaxtyping import PRNGKeyArray
 from dlmjax.models.config import ModelConfig
 from dlmjax.models.params import Params, init_params
 
+TOKEN_TABLES = ("embedding", "head", "head_bias")
+"""The weights that have a row for each token."""
+
 _VOCABULARY_MULTIPLE = 64
 
 
@@ -21,9 +24,8 @@ def with_tokens(config: ModelConfig, **ids: Any) -> ModelConfig:
 
 def convert(params: Params, source: ModelConfig, target: ModelConfig, tokens: int, key: PRNGKeyArray) -> Params:
     """Adds what `target` has and `source` lacks: special tokens, adapters or a classifier. `tokens` counts the ids."""
-    pairs = (source.mask_id, target.mask_id), (source.slack_id, target.slack_id)
-    params, added = dict(params), jnp.array([new for old, new in pairs if old is None and new is not None], int)
-    for name in {"embedding", "head", "head_bias"} & params.keys() if len(added) else ():
+    params, added = dict(params), jnp.array(_new_ids(source, target), int)
+    for name in params.keys() & TOKEN_TABLES if len(added) else ():
         # A random or never-trained row would start the loss far above that of a uniform guess.
         ids = jnp.arange(source.vocab_size)
         mean = params[name].T.mean(axis=-1, where=(ids < tokens) & ~jnp.isin(ids, added))
@@ -31,6 +33,16 @@ def convert(params: Params, source: ModelConfig, target: ModelConfig, tokens: in
         params[name] = jnp.concatenate([params[name], fresh]).at[added].set(mean)
     params.pop("classifier", None)  # It fits only the embeddings and the labels that it was trained on.
     return _overlay(init_params(target, key), params) if target.lora or target.classifier else params
+
+
+def new_rows(source: ModelConfig, target: ModelConfig) -> tuple[int, ...]:
+    """The rows of the `TOKEN_TABLES` that `convert` writes."""
+    return tuple(sorted({*_new_ids(source, target), *range(source.vocab_size, target.vocab_size)}))
+
+
+def _new_ids(source: ModelConfig, target: ModelConfig) -> list[int]:
+    pairs = (source.mask_id, target.mask_id), (source.slack_id, target.slack_id)
+    return [new for old, new in pairs if old is None and new is not None]
 
 
 def _overlay(fresh: Params, stored: Params) -> Params:

@@ -13,7 +13,7 @@ _PRETRAINED_KEPT = 1 - 0.15 * 0.8
 
 def dropout_scales(tokens: Int[Array, "B L"], layout: Layout, config: ModelConfig) -> Float[Array, "B L 1"]:
     """ESM counts the masks of a row. Here each token counts those that it sees, so nothing leaks under any layout."""
-    is_kept = tokens != config.mask_id
+    is_kept = jnp.asarray(tokens != config.mask_id)
     values = jnp.broadcast_to(is_kept[:, None, :, None], (len(tokens), 1, tokens.shape[1], config.head_dim))
     level = jnp.zeros(values.shape)
     # With equal scores, attention is the mean over what each token sees.

@@ -98,6 +98,7 @@ def _decode_batch(
             for row, request in enumerate(requests):
                 stopped[row] = should_stop(request.index, jobs[request.index].so_far(tokens[row, decoded[row]]))
             state = state._replace(done=put_whole_rows(done | stopped, mesh))
+        stopped |= isinstance(observer, loop.Stoppable) and observer.is_stopped()
         if (done | stopped).all():
             break
 

@@ -2,11 +2,12 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.experimental import io_callback
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from dlmjax.models.incremental import Span
@@ -23,6 +24,13 @@ Observer = Callable[[np.ndarray, np.ndarray, np.ndarray], None]
 
 _DRAW_STAGE, _PLAN_STAGE, _HOOK_STAGE = range(3)
 _WORST = 1e4
+
+
+@runtime_checkable
+class Stoppable(Protocol):
+    """An observer that is also asked, after every step, whether to give up."""
+
+    def is_stopped(self) -> bool: ...
 
 
 class Model(Protocol):
@@ -110,6 +118,8 @@ def advance(
             if observer is not None:
                 jax.debug.callback(observer, *map(constrain, (canvas.identity, tokens, canvas.free)))
             done = state.done
+            if isinstance(observer, Stoppable):
+                done |= io_callback(lambda _: observer.is_stopped(), jax.ShapeDtypeStruct((), bool), constrain(tokens))
             if not program.planner.remasks and program.hook is None:
                 done |= _has_ended(tokens, canvas.free, program)
             state = state._replace(tokens=tokens, cache=cache, done=done, steps=state.steps + active, history=history)

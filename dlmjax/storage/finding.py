@@ -22,6 +22,7 @@ from dlmjax.processes import Process
 from dlmjax.processes.choice import implied_process
 from dlmjax.storage.hub import configs, reading
 from dlmjax.storage.hub.tensors import tensor_places
+from dlmjax.storage.lora_base import restore_weights
 from dlmjax.storage.saved_model import is_saved_model, read_saved_model
 from dlmjax.storage.stored_model import StoredModel
 from dlmjax.storage.workdir.checkpoints import choose_step, has_part, restore_part
@@ -117,7 +118,7 @@ def _from_workdir(workdir: UPath, step: int | None, weights: str | None) -> Stor
             return restore_part(workdir, chosen, "params" if weights == "raw" else "ema", like)
         trained = dataclasses.replace(stored.config, lora=record.model.lora)
         adapted = abstract_params(trained, jax.tree.leaves(like)[0].sharding.mesh)
-        params = restore_part(workdir, chosen, "params", adapted)
+        params = restore_weights(workdir, record, chosen, adapted, find_model)
         if weights == "ema":  # It covers only what was trained.
             params = with_part(params, restore_part(workdir, chosen, "ema", trained_part(trained, adapted)))
         return jax.device_put(merged_like(params, trained, like), jax.tree.map(lambda leaf: leaf.sharding, like))

@@ -20,6 +20,7 @@ from dlmjax.evaluation.unigram import unigram_entropy
 from dlmjax.parallel import hosts
 from dlmjax.parallel.compile_cache import use_compile_cache
 from dlmjax.parallel.transfer import own_rows, put_own_rows
+from dlmjax.storage.lora_base import weight_parts
 from dlmjax.storage.workdir.checkpoints import CheckpointWriter
 from dlmjax.storage.workdir.lock import sole_trainer
 from dlmjax.storage.workdir.record import write_record
@@ -237,7 +238,8 @@ class Loop:
                     self._writer.flush()
                 except Exception as error:  # It must not cost the checkpoint, and the next one sends them again.
                     self._terminal.say(f"Warning: the metrics were not written ({error}).")
-                writer().save(self.step, self.state._asdict(), self._monitor.progress)
+                parts = self.state._replace(params={})._asdict() | weight_parts(self.run.record, self.state.params)
+                writer().save(self.step, parts, self._monitor.progress)
             self._saved_step = self.step
             self._agreement.restart_clock()
 

@@ -21,6 +21,9 @@ LLAMA3 = {
     "high_freq_factor": 4.0,
     "original_max_position_embeddings": 32,
 }
+YARN = {"rope_type": "yarn", "rope_theta": 100.0, "factor": 4.0, "original_max_position_embeddings": 64}
+MSCALES = {"mscale": 2.0, "mscale_all_dim": 0.5}
+LOCAL_FIRST = ["sliding_attention", "full_attention"]
 CHAT = [
     {"role": "user", "content": "Hi!"},
     {"role": "assistant", "content": "Hello."},
@@ -81,6 +84,12 @@ def save_random(transformers, folder, kind, dtype="float32", **options):
         ("llama", {"tie_word_embeddings": True, "dtype": "bfloat16", "head_dim": 16}),
         ("qwen2", {"rope_parameters": {"rope_type": "default", "rope_theta": 300.0}}),
         ("qwen3", {"head_dim": 16, "tie_word_embeddings": True}),
+        ("qwen2", {"use_sliding_window": True, "sliding_window": 7, "max_window_layers": 1}),
+        ("qwen3", {"head_dim": 16, "use_sliding_window": True, "sliding_window": 7, "layer_types": LOCAL_FIRST}),
+        ("mistral", {"sliding_window": 5}),
+        ("mistral", {"sliding_window": None}),
+        ("qwen2", {"rope_parameters": YARN}),
+        ("llama", {"head_dim": 32, "rope_parameters": YARN | {"beta_fast": 4, "truncate": False, **MSCALES}}),
     ],
 )
 def test_random_models_give_the_same_logits_in_both_spellings_and_after_export(tmp_path, transformers, kind, options):
@@ -90,7 +99,9 @@ def test_random_models_give_the_same_logits_in_both_spellings_and_after_export(t
 
     config = json.loads((folder / "config.json").read_text())
     rope = config.pop("rope_parameters")
-    old = {"rope_theta": rope.pop("rope_theta"), "rope_scaling": rope if rope["rope_type"] == "llama3" else None}
+    old = {"rope_theta": rope.pop("rope_theta"), "rope_scaling": rope if rope["rope_type"] != "default" else None}
+    if kind == "qwen2":
+        del config["layer_types"]
     (folder / "config.json").write_text(json.dumps(config | old))
     np.testing.assert_allclose(load(folder).logits(TOKENS), expected, atol=2e-4)
 

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from dlmjax import Layout, Pattern, UsageError, make_mesh
-from dlmjax.core.patterns import two_streams
+from dlmjax.core.patterns import document_positions, two_streams
 from dlmjax.kernels.attention import attend, dense_attend
 from dlmjax.kernels.flash.attention import fused_attend
 from dlmjax.kernels.flash.tiles import list_visits, live_tiles
@@ -69,6 +69,25 @@ def test_equals_the_dense_reference_in_value_and_gradient(backend, pattern):
 @BACKENDS
 def test_equals_the_dense_reference_on_layouts_in_no_order(backend):
     check(interpreted(backend), random_layout(LENGTH, 0), random_layout(LENGTH, 1))
+
+
+def local_layout(name, radius, length=LENGTH):
+    layout = layout_of(name, length)
+    streams = np.split(layout.segments, 1 + name.endswith("two_streams"), axis=1)
+    return layout.within(np.concatenate([document_positions(stream) for stream in streams], axis=1), radius)
+
+
+@BACKENDS
+def test_equals_the_dense_reference_within_a_window(backend):
+    for pattern in ("bidirectional", "pcd_two_streams"):
+        check(interpreted(backend), local_layout(pattern, 6), local_layout(pattern, 6))
+
+
+def test_tiles_outside_a_window_are_skipped():
+    layout = local_layout("bidirectional", 20, 320)
+    live = jax.jit(live_tiles, static_argnums=(2, 3))(layout, layout, 16, 16)
+    assert np.all(live >= occupied_tiles(layout, layout, 16))
+    np.testing.assert_array_equal(live[1], abs(np.arange(20) - np.arange(20)[:, None]) <= 2)
 
 
 @pytest.mark.slow
@@ -148,7 +167,7 @@ def test_visits_repeat_their_last_tile():
 
 @pytest.mark.parametrize(("dtype", "head_dim"), [("bfloat16", 128), ("float32", 24)])
 def test_a_gpu_gets_the_triton_kernels_and_they_lower_for_cuda(dtype, head_dim):
-    layout = jax.device_get(layout_of("pcd", 300))
+    layout = jax.device_get(layout_of("pcd", 300) if dtype == "bfloat16" else local_layout("pcd", 9, 300))
     arrays = [jax.ShapeDtypeStruct(array.shape, dtype) for array in arrays_for(layout, layout, (6, 2), head_dim)]
     program = lower_for_cuda(lambda *arrays: outcome(attend, arrays, layout, layout), *arrays, data=2, tensor=2)
     assert all(f"attention_{name}" in program for name in ("forward", "query_gradient", "key_gradients"))

@@ -92,6 +92,7 @@ ROBERTA = dataclasses.replace(
     architecture="RobertaForMaskedLM",
     defaults={"pad_token_id": 1},
     derived=_positions_after_padding,
+    supported={**BERT.supported, "hidden_act": "gelu"},  # Its head has GELU whatever the layers have.
     tensors={**_embeddings("roberta"), **_LM_HEAD},
     layer_prefix="roberta.encoder.layer.{layer}.",
 )

@@ -35,7 +35,7 @@ _BY_PART = pydantic.TypeAdapter(dict[str, Checksums])
 def array_sums(table: Mapping[str, jax.Array]) -> dict[str, int]:
     """Adds up each array's 32-bit words where they lie. The sum wraps, so it is the same on any mesh."""
     words = {key: array for key, array in table.items() if array.dtype in (jnp.float32, jnp.int32)}
-    return dict(zip(words, fetch(_sums(list(words.values()))).tolist(), strict=True)) if words else {}
+    return dict(zip(words, fetch(word_sums(list(words.values()))).tolist(), strict=True)) if words else {}
 
 
 def write_checksums(checkpoint: UPath, sums: Mapping[str, dict[str, int]]) -> None:
@@ -59,5 +59,5 @@ def _file_sizes(folder: UPath) -> dict[str, int]:
 
 
 @jax.jit
-def _sums(arrays: list[jax.Array]) -> jax.Array:
+def word_sums(arrays: list[jax.Array]) -> jax.Array:
     return jnp.stack([jax.lax.bitcast_convert_type(array, jnp.uint32).sum(dtype=jnp.uint32) for array in arrays])

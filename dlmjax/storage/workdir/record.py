@@ -35,6 +35,20 @@ class OwnPart:
     """A checksum of what it computes."""
 
 
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Base:
+    """Where the frozen weights of a LoRA run are. The first three are tried in turn."""
+
+    folder: str
+    relative: str | None
+    """From the workdir, in case the two were moved together."""
+    hub_id: str | None
+    step: int | None
+    weights: str
+    new_rows: tuple[int, ...]
+    """Those of tokens that the run added."""
+
+
 @dataclasses.dataclass(frozen=True)
 class Pace:
     """Where a run begins, and how far each step takes it. Only a fork begins anywhere but at 0."""
@@ -90,6 +104,8 @@ class RunRecord:
     """Whether all the training data are prompts with answers. Format 1 did not record it."""
     reader: int = 1
     """The `READER_VERSION` that the run began with."""
+    base: Base | None = None
+    """Set if checkpoints hold adapters, and not all the weights. Formats 1 and 2 always held all."""
 
     @property
     def stored_process(self) -> StoredProcess:

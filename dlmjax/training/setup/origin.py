@@ -14,6 +14,8 @@ from dlmjax.core.errors import UsageError
 from dlmjax.core.paths import as_path
 from dlmjax.models.lora import trained_part
 from dlmjax.parallel import hosts
+from dlmjax.storage.finding import shared_model
+from dlmjax.storage.lora_base import restore_weights
 from dlmjax.storage.workdir.checkpoints import choose_step, has_part, restore_part, saved_steps
 from dlmjax.storage.workdir.record import Pace, RunRecord, read_record
 from dlmjax.training.setup import resume
@@ -53,7 +55,7 @@ class Origin:
         def part(name: str) -> Any:
             return restore_part(self.workdir, self.step, name, getattr(like, name))
 
-        params = part("params")
+        params = restore_weights(self.workdir, self.record, self.step, like.params, shared_model)
         # A fork may bring a moving average or an objective that its parent did not have.
         if self.kind == "fork" and like.ema is not None and not has_part(self.workdir, self.step, "ema"):
             ema = jax.tree.map(jnp.copy, trained_part(program.model, params))

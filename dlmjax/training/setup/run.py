@@ -35,6 +35,7 @@ from dlmjax.parallel import hosts
 from dlmjax.processes import Process
 from dlmjax.processes.choice import Absent
 from dlmjax.storage.finding import describe_run, shared_model
+from dlmjax.storage.lora_base import inherited_base, refer_to
 from dlmjax.storage.stored_model import StoredModel
 from dlmjax.storage.workdir.checkpoints import saved_steps
 from dlmjax.storage.workdir.record import RunRecord, check_unused, is_workdir, read_record
@@ -201,6 +202,9 @@ def set_up(settings: Settings, workdir: UPath, report: Report, own: Own = _NONE_
     if start.inherited:
         settings = build.with_model_keys(settings, program.model)
     parent = origin.record if origin else start.source
+    base = inherited_base(origin.record, origin.workdir, workdir) if origin else None
+    if start.source and settings.init_from:
+        base = refer_to(settings.init_from, start.source, program.model, workdir)
     record = RunRecord(
         config=settings.model_dump(mode="json"),
         model=program.model,
@@ -209,6 +213,7 @@ def set_up(settings: Settings, workdir: UPath, report: Report, own: Own = _NONE_
         own=parts,
         pairs=is_all_pairs,
         reader=reader,
+        base=base,
         tokenizer=tokenizer.fingerprint,
         data=corpora.fingerprint,
         validation=tuple(store_selection(selection, workdir) for selection in corpora.held_out),
