@@ -26,7 +26,7 @@ def get_config() -> ConfigDict:
     config.optimizer.final_ratio = 0.0
     config.optimizer.weight_decay = 0.0
 
-    config.train.steps = 400
+    config.train.steps = 300
     config.train.batch_size = 4
     config.eval.update(every=0, rows=16, samples=0)
     config.checkpoint.update(every=0, minutes=10, keep=1)

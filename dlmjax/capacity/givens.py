@@ -55,7 +55,7 @@ def resolve(settings: Settings, report: Report = lambda line: None) -> tuple[Set
     is_all_pairs = objective.uses_slack and bool(train) and all(map(_holds_pairs, train))
     size = _stand_in_size(settings, bool(train), report)
     if size is None:
-        return _as_in_training(settings, objective, (train, valid), is_all_pairs, report)
+        return _as_in_training(settings, (train, valid), is_all_pairs, report)
 
     vocabulary = build.BareVocabulary(size, size - 1)
     if objective.uses_slack and settings.model.vocab_size:  # A published table has spare rows, and any id will do.
@@ -68,12 +68,12 @@ def resolve(settings: Settings, report: Report = lambda line: None) -> tuple[Set
 
 def _as_in_training(
     settings: Settings,
-    objective: Objective,
     sources: tuple[list[Source], list[Source]],
     is_all_pairs: bool,
     report: Report,
 ) -> tuple[Settings, Givens]:
-    settings = completed_settings(settings, report)
+    settings = completed_settings(settings, report, outline_model)
+    objective = build_objective(settings.objective)
     origin = find_parent(settings)
     try:
         start = find_start(settings, origin, sources[0], objective, report, find_model=outline_model)

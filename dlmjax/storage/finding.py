@@ -28,6 +28,8 @@ from dlmjax.storage.workdir.checkpoints import choose_step, has_part, restore_pa
 from dlmjax.storage.workdir.record import RunRecord, is_workdir, read_record
 from dlmjax.storage.workdir.stored_process import restore_process
 
+FindModel = Callable[[str, int | None], StoredModel]
+
 _FORMATS = "Give a workdir, a Hugging Face folder or a hub id such as HuggingFaceTB/SmolLM2-135M."
 
 

@@ -80,6 +80,20 @@ def test_a_model_of_pairs_is_post_trained_sampled_evaluated_and_diagnosed(tmp_pa
 
 
 @pytest.mark.slow
+def test_a_run_takes_the_embeddings_and_noise_of_its_source_over_the_presets(tmp_path, corpus):
+    older = CONTINUOUS | {"objective.continuous.dim": 8, "objective.continuous.steps": 50, "train.steps": 1}
+    base = train(corpus, tmp_path / "base", older)
+    config = dlmjax.load_config("continuous")
+    config.init_from = str(tmp_path / "base")
+    config.data.update(train=str(corpus), seq_len=base.config.context_length)
+    config.eval.update(every=0, samples=0)
+    for steps in (1, 2):  # The second call resumes.
+        config.train.steps = steps
+        latent = dlmjax.train(config, tmp_path / "tuned", quiet=True).config.latent
+        assert (latent.dim, latent.steps, latent.predicts) == (8, 50, "embeddings")
+
+
+@pytest.mark.slow
 def test_guidance_raises_control_success_for_both_kinds(tmp_path):
     changes = CONTINUOUS | {"data.seq_len": 16, "data.tokenizer": "bpe:512", "train.batch_size": 32, "model.layers": 2}
     changes |= {"train.steps": 900, "optimizer.schedule_steps": 900, "log.every": 100}

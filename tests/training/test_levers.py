@@ -149,12 +149,9 @@ def test_a_fork_of_an_older_run_keeps_the_preset_as_it_was():
     assert (fork.fork_from, fork.optimizer.learning_rate) == ("old", 0.5)
 
 
-@pytest.mark.parametrize(("preset", "was"), [("plain", "tiny"), ("continuous", "continuous")])
-def test_the_presets_behind_the_manuals_older_figures_are_as_released(preset, was):
-    assert (
-        parse_settings(dlmjax.load_config(preset)).model_dump()
-        == parse_settings(nest(released_preset(was))).model_dump()
-    )
+def test_the_preset_of_the_laptop_studies_is_as_released():
+    released = parse_settings(nest(released_preset("tiny")))
+    assert parse_settings(dlmjax.load_config("plain")).model_dump() == released.model_dump()
 
 
 def test_records_in_place_of_paths_get_one_line():

@@ -34,7 +34,7 @@ from dlmjax.models.params import Params
 from dlmjax.parallel import hosts
 from dlmjax.processes import Process
 from dlmjax.processes.choice import Absent
-from dlmjax.storage.finding import describe_run, shared_model
+from dlmjax.storage.finding import FindModel, describe_run, shared_model
 from dlmjax.storage.stored_model import StoredModel
 from dlmjax.storage.workdir.checkpoints import saved_steps
 from dlmjax.storage.workdir.record import RunRecord, check_unused, is_workdir, read_record
@@ -49,7 +49,7 @@ from dlmjax.training.setup.ordering import choose_order
 from dlmjax.training.setup.origin import Origin, find_origin, pace_of
 from dlmjax.training.setup.own import Own, compare_parts, describe_network, describe_optimizer
 from dlmjax.training.setup.skipping import check_skips
-from dlmjax.training.setup.start import FindModel, completed_settings, expected_process, find_start, resumed_settings
+from dlmjax.training.setup.start import completed_settings, expected_process, find_start, resumed_settings
 from dlmjax.training.step import StepProgram, TrainState
 
 
@@ -125,7 +125,7 @@ def set_up(settings: Settings, workdir: UPath, report: Report, own: Own = _NONE_
     stored = read_record(workdir) if is_workdir(workdir) and saved_steps(workdir) else None
     if stored is None:
         check_unused(workdir)
-        settings = completed_settings(settings, report)
+        settings = completed_settings(settings, report, site.find_model)
     else:
         settings = resumed_settings(workdir, stored, settings, report)
     check_installed(settings.log.wandb)

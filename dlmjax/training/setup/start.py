@@ -4,7 +4,7 @@
 """
 
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from upath import UPath
@@ -21,15 +21,14 @@ from dlmjax.models.config import ModelConfig
 from dlmjax.objectives import Objective
 from dlmjax.processes import Process
 from dlmjax.processes.choice import implied_process
-from dlmjax.storage.finding import shared_model
+from dlmjax.storage.finding import FindModel, shared_model
 from dlmjax.storage.stored_model import StoredModel
 from dlmjax.storage.workdir.record import RunRecord, read_record
 from dlmjax.storage.workdir.stored_process import store_process
 from dlmjax.training.setup import resume
+from dlmjax.training.setup.latent import with_inherited_latent
 from dlmjax.training.setup.origin import Origin
 from dlmjax.training.setup.tokenizer_choice import run_tokenizer
-
-FindModel = Callable[[str, int | None], StoredModel]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -43,10 +42,12 @@ class Start:
     """The model's, which may have a slack token too."""
 
 
-def completed_settings(settings: Settings, report: Report) -> Settings:
+def completed_settings(settings: Settings, report: Report, find_model: FindModel) -> Settings:
     """Returns the settings that a new run goes by."""
     if settings.fork_from:
         settings = resume.forked_settings(read_record(as_path(settings.fork_from)), settings, report)
+    else:
+        settings = with_inherited_latent(settings, find_model)
     return checked_settings(settings, report)
 
 
