@@ -6,12 +6,13 @@ import dlmjax
 
 
 def get_config() -> ConfigDict:
-    config = dlmjax.load_config("tiny")
+    config = dlmjax.load_config("plain")
     config.data.update(tokenizer="bpe:1024", seq_len=96)
-    config.model.width = 96
+    config.model.update(width=96, conv=5)
     # An answer starts from nothing but masks, so t must reach 1.
-    config.objective.t_range = (0.2, 1.0)
-    config.optimizer.update(learning_rate=0.01, embedding_learning_rate=0.02)
+    config.objective.update(weight_cap=3.0, t_range=(0.2, 1.0), scored_padding=1)
+    config.optimizer.update(learning_rate=0.01, embedding_learning_rate=0.02, decay_share=0.6, final_ratio=0.0)
     config.train.steps = 3000
     config.log.every = 10
+    config.decoding.block_size = 4
     return config
