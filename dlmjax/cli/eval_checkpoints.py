@@ -42,7 +42,7 @@ def present(found: Mapping[str, Any], args: argparse.Namespace) -> list[str]:
     main = names[0]
     points = [(step, row[main]) for step, row in by_step.items() if math.isfinite(row.get(main, math.nan))]
     if len(points) > 1:
-        lines += ["", main, *text_plot([("o", points)])]
+        lines += ["", main, *text_plot([("o", points)], first=points[0][0])]
     if points and main == "nelbo":
         best_step, _ = min(points, key=lambda point: point[1])
         lines.append(f"The bound is lowest at step {best_step:,}.")

@@ -25,8 +25,10 @@ class Row(NamedTuple):
 
     @property
     def is_spaced(self) -> bool:
-        """Whether a space follows each delimiter, as in prose or in a typed table."""
-        return self.text.count(f"{self.delimiter} ") >= max(1, len(self.cells) - 1)
+        """Whether a space follows each delimiter, as in prose or in a typed table. One within a cell is text."""
+        spaced = f"{self.delimiter} "
+        between_cells = self.text.count(spaced) - sum(cell.count(spaced) for cell in self.cells)
+        return between_cells >= max(1, len(self.cells) - 1)
 
 
 def delimiters_of(head: str, path: UPath, given: str | None) -> str:

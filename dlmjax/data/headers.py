@@ -15,11 +15,15 @@ def find_header(head: str, path: UPath, check_names: CheckNames, delimiters: str
     """`head` is the file's start, and `delimiters` are those of `delimiters_of`."""
     rows = [row for delimiter in delimiters for row in first_rows(head, delimiter, quoting)]
     rows.sort(key=lambda row: (row.first_line, -len(row.cells)))
-    headers = (row for row in rows if _are_names(row.cells, check_names) and not _may_be_data(row, rows, check_names))
+    named = [row for row in rows if _are_names(row.cells, check_names)]
+    headers = (row for row in named if not _may_be_data(row, rows, check_names))
     top = next(headers, None)
     if top is None:
         check_text(head, path)
         raise _lack_of_names(rows, path, check_names)
+    for higher in named:  # Were one that is no prose the header after all, its rows down to `top` would be lost.
+        if higher.last_line < top.first_line and len(higher.cells) > 1 and not higher.is_spaced:
+            raise _two_headers(path, higher, top)
     lower = next((row for row in headers if _may_be_title(top, row, rows)), None)
     usual = delimiters[0]
     if lower is None or (top.delimiter == usual == "\t" and lower.delimiter != usual):
@@ -27,7 +31,11 @@ def find_header(head: str, path: UPath, check_names: CheckNames, delimiters: str
     could_be_a_cell = len(top.cells) == 1 and _needs_one_name(lower, check_names)
     if not lower.is_spaced and (lower.delimiter == usual or (_is_next(lower, top, rows) and not could_be_a_cell)):
         return lower
-    raise Misread(
+    raise _two_headers(path, top, lower)
+
+
+def _two_headers(path: UPath, top: Row, lower: Row) -> Misread:
+    return Misread(
         f"{path}: the header may be line {top.first_line}, {top.cells[:20]}, or line {lower.first_line}, "
         f"{lower.cells[:20]}. For the first, put cells that hold {lower.delimiter!r} in double quotes. "
         "For the second, remove the title.",

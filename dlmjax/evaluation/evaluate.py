@@ -19,6 +19,7 @@ from dlmjax.core.errors import UsageError, suggestion
 from dlmjax.core.paths import PathLike, as_path
 from dlmjax.data.corpora import fingerprint_of, open_validation, reopen_selection, rows_of
 from dlmjax.data.memory import Records
+from dlmjax.data.mixture import train_names, valid_names
 from dlmjax.data.readers import ReadOptions, inherited_options
 from dlmjax.display.console import Terminal
 from dlmjax.evaluation.checkpoints import over_checkpoints
@@ -129,10 +130,17 @@ def open_rows(
         hosts.require_same({"the data": fingerprint_of(selections)})
         sources = rows_of(selections, data, stored.tokenizer, "validation", terminal.say)
         paths = data.valid or data.train
-        rows = NamedRows(sources, paths if len(sources) > 1 else ["data"])
+        rows = NamedRows(sources, _source_names(data, bool(given)) if len(sources) > 1 else ["data"])
         origin: dict[str, Any] = {"data": paths, "data_sha256": fingerprint_of(selections)}
         origin["layout"] = "; ".join(dict.fromkeys(_layout(data, part.store.pairs) for part in selections))
         yield rows, origin | {key: getattr(data, key) for key in (*_LAYOUT_OPTIONS, "eos_fill")}
+
+
+def _source_names(data: DataSettings, is_given: bool) -> Sequence[str]:
+    """A run's own sources go by the names that its metrics have."""
+    if is_given:
+        return data.valid
+    return valid_names(data) if data.valid else train_names(data)
 
 
 def _layout(data: DataSettings, pairs: bool) -> str:

@@ -42,6 +42,7 @@ MARKDOWN = "| question | answer |\n|---|---|\n| 2+2 | 4 |"
         ("a.csv", ",text\n0,a\n,text\n", ["a", "text"]),
         ("a.csv", "id,text\n1,a\nid,text\n2,b\n", ["a", "b"]),
         ("a.tsv", "id,text\n1,a\n", ["a"]),
+        ("a.csv", 'text,"note, long"\n a,1\n"b\ntext\n",2\nc,3\n', [" a", "b\ntext\n", "c"]),
         ("a.tsv", 'id\ttext\n1\t"a\nb"\n', ["a\nb"]),
     ],
     ids=lambda value: "",
@@ -71,8 +72,16 @@ def test_what_is_ambiguous_names_the_flag_that_settles_it(tmp_path, name, conten
     assert read(tmp_path, name, content, **options) == expected
 
 
+def test_a_header_in_doubt_does_not_give_way_to_a_line_of_a_cell(tmp_path):
+    table = '"text"\t"note, long"\n"a\nid,text\n1,\n\n\'"\t"b\nid,text\n1,c"\n'
+    with pytest.raises(UsageError, match=r"may be line 3.*--delimiter"):
+        read(tmp_path, "a.tsv", f"My data, May 2024\n\n{table}")
+    assert read(tmp_path, "a.tsv", f"My data, May 2024\n\n{table}", delimiter="tab") == ["a\nid,text\n1,\n\n'"]
+
+
 PARTS = [*"ab ,;\t|\"'\né", ", text, ", ";text;", "\ttext\t", "\nprompt,response\n", MARKDOWN, PROSE]
 COLUMNS = [["text"], ["id", "text"], ["text", "note", "id"], ["prompt", "response"], ["id", "question", "answer"]]
+COLUMNS += [["text", "note, long"]]
 ABOVE = ["", "", "\n\n", "Export\n", "My data, May 2024\n\n", "Notes; draft | v2\nMade by me\n", "sep={}\n"]
 
 

@@ -57,6 +57,7 @@ def test_checkpoints_share_one_compile_and_score_as_they_do_alone(trained, sourc
     assert header.split()[-2:] == [f"nelbo/{source}" for source in sources]
     assert first.split()[:2] == ["30", f"{found[0]['nelbo']:.4f}"]
     assert f"The bound is lowest at step {min(found, key=lambda own: own['nelbo'])['step']}." in rest
+    assert ["step", "30", "60"] in map(str.split, rest)  # The curve's axis spans the checkpoints alone.
     assert "digits.jsonl" in (tmp_path / "curve.svg").read_text()
 
 

@@ -142,6 +142,10 @@ def test_each_source_has_the_bound_that_it_gets_alone(watched, config, tmp_path)
     assert line["valid/stories/nelbo"] != pytest.approx(alone["nelbo"], rel=1e-2)
 
 
+def test_eval_names_a_runs_own_sources_as_its_metrics_do(watched):
+    assert list(dlmjax.evaluate(watched[0])["by_source"]) == ["stories", "digits"]
+
+
 def test_a_steps_rows_are_those_that_it_trained_on_and_name_their_documents(watched):
     workdir, steps = watched
     before = snapshot(workdir)
