@@ -16,9 +16,9 @@ from tests.helpers import stories, tiny_config, write_jsonl
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-# These need a download, a cluster, a judge or an hour, and have tests of their own. Here they are only parsed.
+# These need a download, a cluster, a judge or a whole run, and have tests of their own. Here they are only parsed.
 OUT_OF_REACH = re.compile(
-    r"\$|/shared/|pod/|smol|llada|--fetch|--tasks|--answers|--lengths|perplexity|win-rate|bench|runs/pcd",
+    r"\$|/shared/|pod/|smol|llada|--fetch|--tasks|--answers|--lengths|perplexity|win-rate|bench|runs/(pcd|mix|past)",
     re.IGNORECASE,
 )
 SMALL = {"train.steps": 2, "train.batch_size": 8, "train.microbatches": 1, "eval.every": 0, "mesh.data": 1}
@@ -39,7 +39,10 @@ def runnable(page):
 
 
 @pytest.mark.parametrize("page", list(filter(commands, PAGES)), ids=lambda page: page.stem)
-def test_every_command_has_real_flags_presets_and_keys(page):
+def test_every_command_has_real_flags_presets_and_keys(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for name, code in re.findall(r"```python\n# (\w+\.py)\n(.*?)```", page.read_text(encoding="utf-8"), re.DOTALL):
+        Path(name).write_text(code, encoding="utf-8")
     for words in commands(page):
         args = parse(words)
         if args.command in ("train", "plan"):
