@@ -50,7 +50,8 @@ class Stage:
 
     @property
     def interleaving(self) -> Interleaving:
-        return {"quota": Quota, "cascade": Cascade}[self.rule](list(self.weights.values()))
+        weights = list(self.weights.values())
+        return Quota(weights) if self.rule == "quota" else Cascade(weights)
 
 
 @dataclasses.dataclass(frozen=True)

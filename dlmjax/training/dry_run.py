@@ -43,15 +43,14 @@ def dry_run(settings: Settings, workdir: UPath, terminal: Terminal, cluster: Clu
         if cluster:
             site = dataclasses.replace(site, mesh=functools.partial(_stand_in, cluster))
         run = set_up(settings, workdir, terminal.say, site=site)
-        mesh: Mesh | AbstractMesh
-        if cluster is None:
-            mesh = run.program.mesh
+        elsewhere = cluster(run.settings.mesh.model_dump()) if cluster else None
+        if elsewhere is None:
             check_state_fits(run.program.abstract_state)
         else:
-            mesh = cluster(run.settings.mesh.model_dump())
-            build.check_divisible(run.program.model, mesh)
+            build.check_divisible(run.program.model, elsewhere)
+        mesh = run.program.mesh if elsewhere is None else elsewhere
         choose_kernel(run.program.model.attention_kernel, target_platform(mesh))
-        introduce(run, terminal, mesh if cluster else None)
+        introduce(run, terminal, elsewhere)
         if cluster and (local := _local_data(run.settings)):
             terminal.say(f"Note: the cluster must see {', '.join(local)} where this machine does.")
         return run
