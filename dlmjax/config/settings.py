@@ -401,6 +401,9 @@ class DecodingSettings(Group):
         " unless told otherwise. Unset: in one block",
         before=None,
     )
+    eos_penalty: NonNegativeFloat = key(
+        0.0, "such a model lowers the logit of EOS by this much, unless told otherwise", before=0.0
+    )
 
 
 class CheckpointSettings(Group):

@@ -7,6 +7,7 @@ from dlmjax.processes import Process
 from dlmjax.sampling import Sample
 
 _FLAGS = {
+    "eos_penalty": "--eos-penalty",
     "eos_last": "--eos-last",
     "suppress_eos": "--suppress-eos",
     "temperature": "a higher --temperature",
@@ -22,7 +23,7 @@ def output_warnings(samples: Sequence[Sample], process: Process, should_end: boo
     endless = sum(should_end and sample.finish_reason == "length" for sample in samples)
     warnings = []
     for count, fault, options in (
-        (empty, "are empty", ("eos_last", "suppress_eos")),
+        (empty, "are empty", ("eos_penalty", "eos_last", "suppress_eos")),
         (looping, "repeat themselves", ("temperature",)),
         (endless, "never end: they reach the limit of new tokens", ("max_new_tokens",)),
     ):

@@ -68,9 +68,9 @@ def _drawing(options: Decoding, program: Program, planner: str | None) -> Reason
 
 def _ending(options: Decoding) -> Reasons:
     if options.suppress_eos:
-        for name in ("eos_last", "stop_at_eos") if options.hook is None else ("eos_last",):
+        for name in ("eos_last", "eos_penalty", *(["stop_at_eos"] if options.hook is None else [])):
             yield name, "with suppress_eos, as no EOS is drawn. Leave one of them out."
-    elif len(options.eos_ids) and not (options.stop_at_eos or options.eos_last):
+    elif len(options.eos_ids) and not (options.stop_at_eos or options.eos_last or options.eos_penalty):
         yield "eos_ids", "with stop_at_eos=False. Leave one of them out."
 
 

@@ -81,7 +81,7 @@ def advance(
     """Decodes the blocks before `until_block`, or until every row is done."""
     denoiser = model.incremental()
     passes = Passes(denoiser, canvas, geometry, program)
-    head = grouped_head(denoiser.head_weights, program.draw.banned)
+    head = grouped_head(denoiser.head_weights, program.draw.banned, program.draw.eos_ids, program.draw.eos_penalty)
     row_keys = jax.vmap(lambda ids: functools.reduce(jax.random.fold_in, ids, jax.random.key(seed)))(canvas.identity)
 
     def decode_block(state: State) -> State:

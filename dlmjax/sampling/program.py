@@ -98,7 +98,9 @@ def make_program(model: ModelTraits, options: Decoding) -> Program:
         planner=planner,
         quota=options.quota,
         schedule=SCHEDULES[options.schedule] if isinstance(options.schedule, str) else options.schedule,
-        draw=TokenDraw(temperature, options.top_k, options.top_p, options.tempered_confidence, banned),
+        draw=TokenDraw(
+            temperature, options.top_k, options.top_p, options.tempered_confidence, banned, end_ids, options.eos_penalty
+        ),
         guidance=options.guidance,
         mask_id=model.mask_id,
         eos_id=model.eos_id,

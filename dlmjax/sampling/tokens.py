@@ -28,35 +28,42 @@ class Candidates(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class TokenDraw:
-    """See the `Decoding` fields of the same names. The ids in `banned` get no probability."""
+    """See the `Decoding` fields of the same names. The ids in `banned` get no probability, and `eos_ids` less."""
 
     temperature: float = 0.0
     top_k: int | None = None
     top_p: float | None = None
     tempered_confidence: bool = False
     banned: tuple[int, ...] = ()
+    eos_ids: tuple[int, ...] = ()
+    eos_penalty: float = 0.0
 
 
 class Head(NamedTuple):
     """The output head, padded so that its logits form a square of groups."""
 
     weights: Float[Array, "V D"]
-    allowed: Bool[Array, "G K"]
+    bias: Float[Array, "G K"]
+    """Added to the logits. It is minus infinity for padding and banned ids."""
 
 
-def grouped_head(weights: Float[Array, "V D"], banned: tuple[int, ...]) -> Head:
+def grouped_head(
+    weights: Float[Array, "V D"], banned: tuple[int, ...], penalized: tuple[int, ...] = (), penalty: float = 0.0
+) -> Head:
     vocab_size = len(weights)
     group_size = 16 * math.ceil(math.sqrt(vocab_size) / 16)
     groups = math.ceil(vocab_size / group_size / shard_count("vocab")) * shard_count("vocab")
     ids = jnp.arange(groups * group_size).reshape(groups, group_size)
     padded = constrain(jnp.pad(weights, ((0, ids.size - vocab_size), (0, 0))), "vocab")
-    return Head(padded, (ids < vocab_size) & ~jnp.isin(ids, jnp.array(banned, int)))
+    is_allowed = (ids < vocab_size) & ~jnp.isin(ids, jnp.array(banned, int))
+    bias = jnp.where(jnp.isin(ids, jnp.array(penalized, int)), -float(penalty), 0.0)
+    return Head(padded, jnp.where(is_allowed, bias, -jnp.inf))
 
 
 def probabilities(hidden: Float[Array, "B S D"], head: Head) -> Float[Array, "B S V"]:
     """The whole distribution at every slot, over the padded vocabulary."""
     logits = jnp.einsum("bsd,vd->bsv", hidden, head.weights, preferred_element_type=jnp.float32)
-    return jax.nn.softmax(jnp.where(head.allowed.ravel(), logits, -jnp.inf))
+    return jax.nn.softmax(logits + head.bias.ravel())
 
 
 def draw_candidates(
@@ -73,7 +80,7 @@ def draw_candidates(
         slots = jax.lax.dynamic_slice_in_dim(order, index * chunk, chunk, axis=1)
         states = jnp.take_along_axis(hidden, slots[..., None], axis=1).reshape(rows * chunk, -1)
         logits = jnp.einsum("cd,vd->cv", states, head.weights, preferred_element_type=jnp.float32)
-        logits = jnp.where(head.allowed, logits.reshape(-1, *head.allowed.shape), -jnp.inf)
+        logits = logits.reshape(-1, *head.bias.shape) + head.bias
         # A slot's key is its own, so its draw does not depend on the batch or the chunk.
         slot_keys = jax.vmap(jax.vmap(jax.random.fold_in, (None, 0)))(keys, slots).ravel()
         fresh = jax.vmap(lambda key, logits: draw_token(key, logits, draw))(slot_keys, logits)

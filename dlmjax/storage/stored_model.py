@@ -94,9 +94,10 @@ class StoredModel:
 
 def decoding_defaults(stored: StoredModel) -> dict[str, Any]:
     """Returns those of the run's config, and the family's sampler for as long as the model attends in its way."""
-    block_size = (stored.run_config or {}).get("decoding", {}).get("block_size")
+    decoding = (stored.run_config or {}).get("decoding", {})
+    for_answers = {name: decoding[name] for name in ("block_size", "eos_penalty") if decoding.get(name)}
     is_one_block = stored.pattern.attention in ("bidirectional", "pcd") and not stored.pattern.block_size
-    defaults = stored.process.known(block_size=block_size) if block_size and stored.pairs and is_one_block else {}
+    defaults = stored.process.known(**for_answers) if stored.pairs and is_one_block else {}
     if stored.hub_config is None:
         return defaults
     family = configs.family_of(stored.hub_config, "The model's config")

@@ -32,7 +32,7 @@ from tests.helpers import (
 
 PAIRS = [{"prompt": f"{n}+1=", "response": str(n + 1)} for n in range(60)]
 LEVERS = {"model.conv": 3, "model.dropout": 0.2, "optimizer.ema_decay": 0.5, "train.steps": 3}
-LEVERS |= {"decoding.weights": "ema", "decoding.block_size": 2}
+LEVERS |= {"decoding.weights": "ema", "decoding.block_size": 2, "decoding.eos_penalty": 1.5}
 
 
 def view_of(batch, **keys):
@@ -74,6 +74,18 @@ def test_eos_last_passes_over_an_eos_that_would_be_committed_first():
     assert held.tokens[np.argmin(held.trace.step)] != first
 
 
+def test_the_eos_penalty_divides_the_odds_of_an_eos_by_its_exponential():
+    model = language_model(dlmjax.Pattern())
+    options = {"max_new_tokens": 1, "stop_at_eos": False, "trace": True}
+    [plain] = model.sample([list(b"ab")], **options)
+    chance = plain.trace.confidence[0]
+    [nudged] = model.sample([list(b"ab")], eos_ids=plain.tokens, eos_penalty=1e-3, **options)
+    lowered = nudged.trace.confidence[0]
+    assert np.log(chance / (1 - chance) * (1 - lowered) / lowered) == pytest.approx(1e-3, rel=0.1)
+    [pushed] = model.sample([list(b"ab")], eos_ids=plain.tokens, eos_penalty=50, **options)
+    assert pushed.tokens != plain.tokens
+
+
 def test_dropout_keeps_the_mean_and_a_rows_noise_is_its_own():
     keys = jax.random.split(jax.random.key(0), 4)
     dropped = np.asarray(dropout.drop(jnp.ones((4, 50, 50)), keys, 0.25, site=0))
@@ -111,6 +123,7 @@ def test_a_model_decodes_with_its_runs_defaults_unless_told_otherwise(run):
     assert not np.array_equal(raw.params["head"], lm.params["head"])
     asked = [{}, {"block_size": 5}, {"steps": 2}, {"attention": "causal"}]
     assert [loaded.options(given).block_size for given in asked] == [2, 5, None, None]
+    assert [loaded.options(given).eos_penalty for given in ({}, {"eos_penalty": 0})] == [1.5, 0]
 
 
 def test_order_prints_the_text_after_each_step(run, capsys):
