@@ -4,6 +4,7 @@ import argparse
 import concurrent.futures
 import contextlib
 import importlib
+import io
 import sys
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
@@ -34,12 +35,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     is_typed = sys.stdin.isatty()
+    if isinstance(sys.stdin, io.TextIOWrapper):  # So that a line of another encoding is refused by its number.
+        sys.stdin.reconfigure(encoding="utf-8", errors="surrogateescape")
     with concurrent.futures.ThreadPoolExecutor(1) as worker:
         chat = _Chat(load_model(args)[1], args, worker)
         if is_typed:
             chat.terminal.say(_HELP)
         for number, line in enumerate(_typed_lines() if is_typed else sys.stdin, 1):
-            message = line.strip().removeprefix("\ufeff")
+            message = line.removeprefix("\ufeff").strip()
             if message in ("/exit", "/quit"):
                 break
             try:

@@ -21,7 +21,7 @@ MASK = "<|mask|>"
 SLACK = "<SLACK>"
 RESIDUES = "ACDEFGHIKLMNPQRSTVWYUOXBZ"
 
-_MOST_PROTEIN_IDS = 40
+_ALIGNMENT_GAPS = {".", "-"}  # ESM has ids for them.
 # BERT's and RoBERTa's classes in transformers know these without being told, and the class that we write does not.
 _USUAL_ROLES = {"pad_token": ("[PAD]", "<pad>"), "unk_token": ("[UNK]", "<unk>"), "cls_token": ("[CLS]", "<cls>")}
 _NOT_A_RESIDUE = re.compile("[^A-Za-z]")
@@ -200,10 +200,10 @@ class Tokenizer:
     @functools.cached_property
     def _residue_table(self) -> bytes | None:
         """From a letter to its id, if the tokens are `RESIDUES`. Other text is then refused, not read as unknown."""
-        ids: list[Any] = [self._backend.token_to_id(residue) for residue in f"{RESIDUES}X"]
-        if self.vocab_size > _MOST_PROTEIN_IDS or None in ids or self._backend.token_to_id("J") is not None:
+        vocab = self._backend.get_vocab() if self.vocab_size <= 256 else {}
+        if vocab.keys() - self.special_ids.keys() - _ALIGNMENT_GAPS != set(RESIDUES):
             return None
-        return bytes.maketrans(f"{RESIDUES}J".encode(), bytes(ids))
+        return bytes.maketrans(f"{RESIDUES}J".encode(), bytes(vocab[residue] for residue in f"{RESIDUES}X"))
 
     def _encode_apart(self, text: str) -> np.ndarray:
         """Cuts the text inside each special token's spelling, for models that have it as a plain word."""

@@ -5,6 +5,7 @@ from typing import Any
 
 from dlmjax.core.errors import UsageError
 from dlmjax.data.chat import ChatFormat, Message
+from dlmjax.data.text import NOT_TEXT
 from dlmjax.inference.language_model import LanguageModel
 from dlmjax.sampling import Sample
 from dlmjax.sampling.loop import Observer
@@ -32,6 +33,8 @@ class Conversation:
 
     def prompt(self, message: str) -> tuple[list[Message], int]:
         """Returns the turns to give with a message, and the number of earlier exchanges that no longer fit."""
+        if NOT_TEXT.search(message):
+            raise UsageError("The message is not UTF-8. Convert it, or set the terminal to UTF-8.")
         new: list[Message] = [{"role": "user", "content": message}]
         if not self.templated:
             return new, 0

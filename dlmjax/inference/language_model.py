@@ -185,7 +185,7 @@ class LanguageModel:
         """Ends texts as a published encoder saw them all end, with a token such as [SEP]. Ids are left as given."""
         suffixes = [""] * len(prompts) if suffixes is None else suffixes
         is_text = all(isinstance(text, str) for text in (*prompts, *suffixes))
-        if not (self.published and prompts and is_text and self.tokenizer.end_ids):
+        if not (self.published and is_text and len(prompts) and self.tokenizer.end_ids):
             return suffix_ids
         if not self.process.can_infill(self, options):
             return suffix_ids

@@ -95,12 +95,12 @@ class StoredModel:
 def decoding_defaults(stored: StoredModel) -> dict[str, Any]:
     """Returns those of the run's config, and the family's sampler for as long as the model attends in its way."""
     decoding = (stored.run_config or {}).get("decoding", {})
-    for_answers = {name: decoding[name] for name in ("block_size", "eos_penalty") if decoding.get(name)}
     is_one_block = stored.pattern.attention in ("bidirectional", "pcd") and not stored.pattern.block_size
-    defaults = stored.process.known(**for_answers) if stored.pairs and is_one_block else {}
+    names = ("block_size", "eos_penalty") if is_one_block else ("eos_penalty",) if stored.pattern.has_blocks else ()
+    for_answers = {name: decoding[name] for name in names if decoding.get(name)}
+    defaults = stored.process.known(**for_answers) if stored.pairs else {}
     if stored.hub_config is None:
         return defaults
     family = configs.family_of(stored.hub_config, "The model's config")
     is_native = (stored.pattern.attention, stored.pattern.shift) == (family.pattern.attention, family.pattern.shift)
-    own = {**family.decoding, **(family.published_decoding if stored.published else {})}
-    return {**(own if is_native else {}), **defaults, "eos_ids": configs.eos_ids(stored.hub_config)}
+    return {**(family.decoding if is_native else {}), **defaults, "eos_ids": configs.eos_ids(stored.hub_config)}

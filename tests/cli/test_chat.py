@@ -37,8 +37,9 @@ def test_piped_lines_are_answered_with_their_history(monkeypatch, capsys):
     assert (status, out) == (0, f"{first}\n{second}\n{second}\n{answer('Why')}\n")
 
 
-def test_a_piped_line_that_cannot_fit_is_named(monkeypatch, capsys):
-    status, _, errors = chat(monkeypatch, capsys, ["", "x" * 9000])
+@pytest.mark.parametrize("line", ["x" * 9000, "caf\udce9"], ids=["long", "latin-1"])
+def test_a_piped_line_that_cannot_be_taken_is_named(monkeypatch, capsys, line):
+    status, _, errors = chat(monkeypatch, capsys, ["", line])
     assert status == 2
     assert "line 2" in errors
 

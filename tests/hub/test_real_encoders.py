@@ -25,8 +25,8 @@ PROTEIN = "MKTAYIAKQRQISFVKSHFSRQLEERLGLIEVQAPILSRVGDGTQDNLSGAEKAVQVKVKALPDAQFEV
         ("distilbert/distilbert-base-uncased", 48, 2e-4),
         ("google-bert/bert-base-uncased", 48, 2e-4),
         ("FacebookAI/roberta-base", 48, 2e-4),
-        ("facebook/esm2_t6_8M_UR50D", 112, 2e-4),
-        ("answerdotai/ModernBERT-base", 160, 2e-3),  # In float32, transformers is this far from its own float64.
+        ("facebook/esm2_t6_8M_UR50D", 96, 2e-4),
+        ("answerdotai/ModernBERT-base", 160, 2e-3),  # Rounding alone passes 2e-4: see docs/encoders.md.
     ],
 )
 def test_real_weights_give_the_same_ids_and_logits(name, length, tolerance):

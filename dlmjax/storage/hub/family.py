@@ -37,5 +37,3 @@ class Family:
     pattern: Pattern
     decoding: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     """Defaults that make `generate` follow the family's own sampler."""
-    published_decoding: Mapping[str, Any] = dataclasses.field(default_factory=dict)
-    """Defaults that hold only until the model is fine-tuned."""
