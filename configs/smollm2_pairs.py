@@ -28,6 +28,7 @@ def get_config() -> ConfigDict:
 
     config.train.steps = 300
     config.train.batch_size = 4
+    config.decoding.eos_penalty = -2.0  # So short a run has not learnt when to stop.
     config.eval.update(every=0, rows=16, samples=0)
     config.checkpoint.update(every=0, minutes=10, keep=1)
     return config

@@ -26,7 +26,7 @@ def add_decoding_arguments(parser: argparse.ArgumentParser) -> Callable[..., obj
     flag("--join-blocks", action=argparse.BooleanOptionalAction, help="a finished block joins PCD's causal prefix")
     flag("--suppress-eos", action="store_true", help="never draw EOS")
     flag("--eos-last", action=argparse.BooleanOptionalAction, help="commit EOS only once nothing else is left")
-    flag("--eos-penalty", type=float, metavar="NATS", help="lower the logit of EOS, for longer answers")
+    flag("--eos-penalty", type=float, metavar="NATS", help="above 0 answers grow longer, and below it shorter")
     flag("--stop-at-eos", action=argparse.BooleanOptionalAction, help="default: yes")
     flag("--stop", action="append", metavar="TEXT", help="end a sample before this text")
     flag("--threshold", type=float, metavar="P", help="for the threshold planner (default: 0.95)")

@@ -401,7 +401,7 @@ class DecodingSettings(Group):
         " unless told otherwise. Unset: in one block",
         before=None,
     )
-    eos_penalty: NonNegativeFloat = key(
+    eos_penalty: float = key(
         0.0, "such a model lowers the logit of EOS by this much, unless told otherwise", before=0.0
     )
 

@@ -7,7 +7,7 @@ from dlmjax.processes import Process
 from dlmjax.sampling import Sample
 
 _FLAGS = {
-    "eos_penalty": "--eos-penalty",
+    "eos_penalty": "another --eos-penalty",
     "eos_last": "--eos-last",
     "suppress_eos": "--suppress-eos",
     "temperature": "a higher --temperature",
@@ -25,7 +25,7 @@ def output_warnings(samples: Sequence[Sample], process: Process, should_end: boo
     for count, fault, options in (
         (empty, "are empty", ("eos_penalty", "eos_last", "suppress_eos")),
         (looping, "repeat themselves", ("temperature",)),
-        (endless, "never end: they reach the limit of new tokens", ("max_new_tokens",)),
+        (endless, "never end: they reach the limit of new tokens", ("max_new_tokens", "eos_penalty")),
     ):
         if count > len(samples) / 2:
             flags = process.known(**{name: _FLAGS[name] for name in options}).values()

@@ -44,7 +44,7 @@ class Decoding:
     eos_last: bool = False
     """Rank each EOS below the other candidates, so that an answer is written before it is ended."""
     eos_penalty: float = 0.0
-    """Subtracted from each EOS's logit, so that answers grow longer."""
+    """Subtracted from each EOS's logit, so that answers grow longer. Below 0 they grow shorter."""
     stop_at_eos: bool = True
     eos_ids: Sequence[int] = ()
     """Tokens that count as EOS beside the tokenizer's."""
@@ -72,8 +72,9 @@ class Decoding:
         for name in ("max_new_tokens", "steps", "block_size", "top_k", "batch_size"):
             self._check_number(name, numbers.Integral, 1, 2**24, "a whole number from 1 to 2^24")
         self._check_number("seed", numbers.Integral, 0, 2**32 - 1, "a whole number from 0 to 2^32 - 1")
-        for name in ("temperature", "guidance", "stochasticity", "eos_penalty"):
+        for name in ("temperature", "guidance", "stochasticity"):
             self._check_number(name, numbers.Real, 0, 1e30, "a number of at least 0")
+        self._check_number("eos_penalty", numbers.Real, -1e4, 1e4, "from -10,000 to 10,000")
         for name in ("threshold", "remask_cap"):
             self._check_number(name, numbers.Real, 0, 1, "from 0 to 1")
         self._check_number("top_p", numbers.Real, 1e-30, 1, "above 0 and at most 1")

@@ -28,7 +28,7 @@ class Candidates(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class TokenDraw:
-    """See the `Decoding` fields of the same names. The ids in `banned` get no probability, and `eos_ids` less."""
+    """See the `Decoding` fields of the same names. The ids in `banned` get no probability."""
 
     temperature: float = 0.0
     top_k: int | None = None
