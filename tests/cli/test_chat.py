@@ -13,6 +13,7 @@ from dlmjax import Pattern
 from dlmjax.cli.main import main
 from dlmjax.display.answer import AnswerWatcher
 from dlmjax.inference.conversation import Conversation
+from dlmjax.storage.stored_model import decoding_defaults
 from tests.helpers import FIXTURES, MASK, language_model
 
 MODEL = FIXTURES / "reference/llada"
@@ -56,7 +57,11 @@ def test_ctrl_c_stops_the_loop_and_the_next_line_is_answered(monkeypatch, capsys
                 threading.Event().wait(0.01)
 
     monkeypatch.setattr(AnswerWatcher, "__call__", interrupt_the_first)
-    status, out, errors = chat(monkeypatch, capsys, ["Hi", "/clear", "Hi"])
+    inherited = signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell's background job ignores it.
+    try:
+        status, out, errors = chat(monkeypatch, capsys, ["Hi", "/clear", "Hi"])
+    finally:
+        signal.signal(signal.SIGINT, inherited)
     assert (status, errors.count("(stopped)")) == (0, 1)
     assert out.endswith(f"\n{answer('Hi')}\n")
     assert [draft is drafts[0] for draft in drafts] == [True] * 2 + [False] * 6
@@ -85,3 +90,9 @@ def test_a_stopped_answer_is_its_text_before_the_first_mask():
     tokens = np.array([[*b"Q:ab", MASK, *b"d"]])
     watcher(np.zeros((1, 2)), tokens, np.arange(6)[None] >= 2)
     assert watcher.text_so_far(watcher.draft) == "ab"
+
+
+def test_a_model_of_blocks_takes_its_runs_eos_penalty_and_keeps_its_own_blocks():
+    stored = language_model(Pattern("block_causal", block_size=8)).as_stored()
+    stored = dataclasses.replace(stored, pairs=True, run_config={"decoding": {"block_size": 4, "eos_penalty": 2.0}})
+    assert decoding_defaults(stored) == {"eos_penalty": 2.0}
