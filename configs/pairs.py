@@ -14,5 +14,5 @@ def get_config() -> ConfigDict:
     config.optimizer.update(learning_rate=0.01, embedding_learning_rate=0.02, decay_share=0.6, final_ratio=0.0)
     config.train.steps = 3000
     config.log.every = 10
-    config.decoding.update(block_size=4, eos_penalty=2.0)
+    config.decoding.block_size = 4
     return config

@@ -19,7 +19,6 @@ def get_config() -> ConfigDict:
 
     config.objective.name = "pcd"
     config.objective.weight_cap = 3.0
-    config.objective.scored_padding = 1
 
     config.optimizer.name = "muon"
     config.optimizer.learning_rate = 0.01
