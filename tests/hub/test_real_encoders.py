@@ -32,6 +32,10 @@ PROTEIN = "MKTAYIAKQRQISFVKSHFSRQLEERLGLIEVQAPILSRVGDGTQDNLSGAEKAVQVKVKALPDAQFEV
 def test_real_weights_give_the_same_ids_and_logits(name, length, tolerance):
     import transformers
 
+    try:
+        download(name, ["config.json"], "")
+    except dlmjax.UsageError as error:  # Mirrors of the hub hold only some models.
+        pytest.skip(str(error))
     lm, theirs = load(name), transformers.AutoTokenizer.from_pretrained(name)
     text = PROTEIN if "esm" in name else TEXT
     assert lm.tokenizer.start_ids + lm.tokenizer.encode(text) + lm.tokenizer.end_ids == theirs.encode(text)
