@@ -88,8 +88,10 @@ def test_pass_rates_come_from_running_each_sample(monkeypatch, files):
     reports = []
     assert run_tasks(model, ["mbpp"], data_dir=files, allow_code=True, on_task=reports.append)["mbpp/pass@1"] == 0.5
     assert (reports[0].fewshot, [item["passed"] for item in reports[0].items]) == (3, [True, False])
-    assert [item["prompt"] for item in reports[0].items] == calls[0]["prompts"]
-    assert [item["prompt_cut"] for item in reports[0].items] == [False, False]
+    for item, given in zip(reports[0].items, calls[0]["prompts"], strict=True):  # The context holds only its end.
+        assert item["prompt_cut"]
+        assert item["prompt"].startswith("You are")
+        assert item["prompt"].endswith(given)
     assert [prompt.count("[DONE]") for prompt in calls[0]["prompts"]] == [3, 3]
 
 
