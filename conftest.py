@@ -60,3 +60,12 @@ def _optimize_if_marked(request: pytest.FixtureRequest) -> Iterator[None]:
     jax.config.update("jax_disable_most_optimizations", not request.node.get_closest_marker("optimized"))
     yield
     jax.config.update("jax_disable_most_optimizations", True)
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _room_for_compiled_programs() -> None:
+    """Each program takes memory mappings, and Linux gives a process 65,530. A worker that runs out aborts."""
+    mappings = Path("/proc/self/maps")
+    if mappings.exists() and mappings.read_bytes().count(b"\n") > 40_000:
+        sys.modules["jax"].clear_caches()
+        gc.collect()
