@@ -94,13 +94,17 @@ class StoredModel:
 
 def decoding_defaults(stored: StoredModel) -> dict[str, Any]:
     """Returns those of the run's config, and the family's sampler for as long as the model attends in its way."""
-    decoding = (stored.run_config or {}).get("decoding", {})
-    is_one_block = stored.pattern.attention in ("bidirectional", "pcd") and not stored.pattern.block_size
-    names = ("block_size", "eos_penalty") if is_one_block else ("eos_penalty",) if stored.pattern.has_blocks else ()
-    for_answers = {name: decoding[name] for name in names if decoding.get(name)}
-    defaults = stored.process.known(**for_answers) if stored.pairs else {}
+    defaults = stored.process.known(**_for_answers(stored)) if stored.pairs else {}
     if stored.hub_config is None:
         return defaults
     family = configs.family_of(stored.hub_config, "The model's config")
     is_native = (stored.pattern.attention, stored.pattern.shift) == (family.pattern.attention, family.pattern.shift)
     return {**(family.decoding if is_native else {}), **defaults, "eos_ids": configs.eos_ids(stored.hub_config)}
+
+
+def _for_answers(stored: StoredModel) -> dict[str, Any]:
+    """Returns the run's `decoding` keys that are set, and that suit its pattern."""
+    decoding = (stored.run_config or {}).get("decoding", {})
+    is_one_block = stored.pattern.attention in ("bidirectional", "pcd") and not stored.pattern.block_size
+    suits = {"block_size": is_one_block, "eos_penalty": is_one_block or stored.pattern.has_blocks}
+    return {name: decoding[name] for name in suits if suits[name] and decoding.get(name)}
