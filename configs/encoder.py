@@ -15,7 +15,6 @@ def get_config() -> ConfigDict:
     config.objective.name = "masked"
     config.objective.t_range = (0.2, 1.0)
     config.objective.weight_cap = 3.0
-    config.objective.scored_padding = 1
 
     config.optimizer.learning_rate = 1.5e-3
     config.optimizer.schedule = "wsd"

@@ -8,7 +8,7 @@ import dlmjax
 def get_config() -> ConfigDict:
     config = dlmjax.load_config("encoder")
     config.objective.name = "block"
-    config.objective.block.size = 4
+    config.objective.block.update(size=4, skip_padding=True)
     config.objective.t_range = (0.35, 1.0)
     config.optimizer.learning_rate = 2e-3
     # Packed, neither padding nor the noisy copy of a prompt costs anything.

@@ -1,4 +1,4 @@
-"""DPO on a model of the `task` preset. Set `init_from`, `data.train`, and `data.seq_len` to the model's own."""
+"""DPO on a model of the `task` preset. Set `init_from` and `data.train`."""
 
 from ml_collections import ConfigDict
 
@@ -12,5 +12,5 @@ def get_config() -> ConfigDict:
     config.objective.preference.update(beta=1.0, chosen_weight=1.0)
     config.train.update(steps=400, batch_size=32)
     config.eval.update(measures=(), every=200)
-    config.data.update(seq_len=16, holdout=0.02)
+    config.data.holdout = 0.02
     return config

@@ -17,7 +17,6 @@ def get_config() -> ConfigDict:
     config.model.conv = 5
 
     config.objective.weight_cap = 3.0
-    config.objective.scored_padding = 1
 
     config.optimizer.name = "muon"
     config.optimizer.learning_rate = 3e-3

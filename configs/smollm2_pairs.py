@@ -17,7 +17,6 @@ def get_config() -> ConfigDict:
     config.objective.shift = True
     config.objective.t_range = (0.2, 1.0)
     config.objective.weight_cap = 3.0
-    config.objective.scored_padding = 4
 
     config.optimizer.learning_rate = 2e-3
     config.optimizer.schedule = "wsd"
@@ -28,7 +27,6 @@ def get_config() -> ConfigDict:
 
     config.train.steps = 300
     config.train.batch_size = 4
-    config.decoding.eos_penalty = -2.0  # So short a run has not learnt when to stop.
     config.eval.update(every=0, rows=16, samples=0)
     config.checkpoint.update(every=0, minutes=10, keep=1)
     return config

@@ -44,7 +44,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="fill the gap between the prompt and this text; give one for each prompt",
     )
     inputs.add_argument(
-        "--chat", action="store_true", help="answer each prompt as a user's message, in the chat template"
+        "--chat",
+        action=argparse.BooleanOptionalAction,
+        help="answer each prompt as a user's message, in the chat template (default: as in training)",
     )
     inputs.add_argument(
         "--correct",
@@ -130,6 +132,7 @@ def run(args: argparse.Namespace) -> None:
         stack.enter_context(watcher or contextlib.nullcontext())
         samples = model.sample(prompts, suffixes=suffixes, chat=args.chat, drafts=drafts, observer=watcher, **decoding)
 
+    is_chat = model.prompt_format == "chat" and not any(suffixes) if args.chat is None else args.chat
     should_end = (args.chat or stored.pairs) and not drafts and may_end(decoding | {"suffixes": suffixes})
     for warning in output_warnings(samples, model.process, should_end):
         Terminal().say(warning)
@@ -144,14 +147,14 @@ def run(args: argparse.Namespace) -> None:
         ]
         source = checkpoint_settings(stored) | {"dtype": model.config.dtype, "dlmjax": dlmjax.__version__}
         options = vars(model.options(decoding))
-        settings = source | {"process": model.process.name, "pattern": vars(model.pattern), "chat": args.chat} | options
+        settings = source | {"process": model.process.name, "pattern": vars(model.pattern), "chat": is_chat} | options
         print_json(
             {"model": args.model, "settings": settings, "samples": records}
             | ({"control_success": success} if success else {})
         )
         return
     texts = [
-        sample.text if args.chat else prompt + sample.text + suffix
+        sample.text if is_chat else prompt + sample.text + suffix
         for prompt, suffix, sample in zip(prompts, suffixes, samples, strict=True)
     ]
     text = fasta_text(texts) if args.fasta else "\n\n---\n\n".join(texts)

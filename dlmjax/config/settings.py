@@ -93,7 +93,11 @@ class DataSettings(Group):
         False, "on [tasks](tasks.md), rows fit the longest problem, unless you set `data.seq_len`", before=False
     )
     pack: bool = key(True, "cut running text into [full rows](data.md#rows-and-batches)", binds=Binds.VALUE)
-    separate_documents: bool = key(True, "a document attends only to itself", binds=Binds.VALUE)
+    separate_documents: bool = key(
+        False,
+        "a document attends only to itself, which [gives its end away](concepts.md#how-a-text-ends)",
+        binds=Binds.VALUE,
+    )
     eos_fill: bool = key(True, "pad an unpacked row with EOS that is scored", binds=Binds.VALUE)
     prefix: PrefixSettings = key(PrefixSettings(), binds=Binds.VALUE)
     format: Literal["text", "jsonl", "csv", "parquet", "arrow", "fasta"] | None = key(
@@ -234,6 +238,7 @@ class BlockSettings(Group):
     )
     t_per_block: bool | None = key(None, "draw t for each block. Unset: yes, but with CTC-S")
     pcd: bool = key(False, "train the blocks with the `objective.pcd` keys")
+    skip_padding: bool = key(False, "score only the EOS padding that can share a block with an answer", before=False)
 
 
 class PaplSettings(Group):
@@ -339,7 +344,7 @@ class SdttSettings(Group):
 
 class DistillSettings(Group):
     method: Literal["dparallel", "sdtt"] = key(
-        "dparallel", "or `sdtt`: see [fewer steps](post_training.md#fewer-steps)", before="dparallel"
+        "sdtt", "or `dparallel`: see [fewer steps](post_training.md#fewer-steps)", before="dparallel"
     )
     answers: Literal["teacher", "rewarded", "data"] | None = key(
         None,
@@ -378,6 +383,9 @@ class ObjectiveSettings(Group):
     weighted: bool = key(True, "weigh each masked token as the bound does")
     weight_cap: PositiveFloat | None = key(
         None, "the most that a masked token can [weigh in training](recipes.md). Unset: the plain bound", before=None
+    )
+    masked_tails: bool = key(
+        True, "mask a padded row [from a random position on](recipes.md#answers-that-end-well)", before=False
     )
     scored_padding: NonNegativeInt | None = key(
         None,

@@ -19,7 +19,7 @@ from jaxtyping import Array
 
 from dlmjax.core.errors import UsageError
 from dlmjax.core.patterns import Pattern
-from dlmjax.core.types import Context
+from dlmjax.core.types import Batch, Context
 from dlmjax.corruption.masking import van_der_corput
 from dlmjax.data import rows as data
 from dlmjax.data.splits import PrefixSampler
@@ -108,11 +108,11 @@ def continuation_bound(
     if prefix_ratio is not None:
         prefixes = PrefixSampler("ratio", prefix_ratio, use_prompt=False, minimum=int(exact or prefix_ratio > 0))
     count = min(len(rows), max_rows or len(rows))
-    asked = _ask(rows, count, prefixes, draws, seed)
+    asked = _ask(model, rows, count, prefixes, draws, seed)
 
     shards = shard_count("rows", model.mesh)
     batch_size = -(-min(batch_size, count * draws) // shards) * shards
-    new_tally = functools.partial(_Tally, len(rows[0].tokens), model.tokenizer.byte_lengths)
+    new_tally = functools.partial(_Tally, _width(model, rows[0]), model.tokenizer.byte_lengths)
     tally = new_tally()
     source_tallies: dict[str, _Tally] = collections.defaultdict(new_tally)
     while group := list(itertools.islice(asked, batch_size)):
@@ -133,7 +133,7 @@ def continuation_bound(
 
 
 def _ask(
-    rows: data.Rows, count: int, prefixes: PrefixSampler, draws: int, seed: int
+    model: LanguageModel, rows: data.Rows, count: int, prefixes: PrefixSampler, draws: int, seed: int
 ) -> Iterator[tuple[_Question, _Key]]:
     rng = np.random.default_rng(seed)
     offset = rng.random()
@@ -142,14 +142,50 @@ def _ask(
     for index, row_levels in zip(chosen.tolist(), levels, strict=True):
         row_rng = np.random.default_rng([seed, index])
         batch = prefixes.split(rows[index], row_rng)
-        tokens, segments, is_prefix = map(np.asarray, (batch.tokens, batch.segments, batch.is_prefix))
+        tokens, segments, is_prefix, is_fill = _with_starts(model, batch, _width(model, rows[index]))
         columns = np.arange(len(tokens))
         positions = columns - np.maximum.accumulate(columns * (segments != np.roll(segments, 1)))
         continuation = (segments > 0) & ~is_prefix
-        key = _Key(index, tokens, positions, is_real=continuation & ~batch.extras["is_fill"])
+        key = _Key(index, tokens, positions, is_real=continuation & ~is_fill)
+        continuation &= ~_is_past_the_end(model.pattern, is_prefix, is_fill)
         for level in row_levels:
             ranks = _random_ranks(continuation, segments, row_rng).astype(np.int32)
             yield _Question(Rows(tokens, segments, is_prefix, continuation), np.array([level], np.float32), ranks), key
+
+
+def _start_ids(model: LanguageModel) -> list[int]:
+    return model.prompt_ids([""], chat=False)[0]
+
+
+def _width(model: LanguageModel, row: data.Row) -> int:
+    """Leaves room for a BOS, as far as the model has positions."""
+    length = len(row.tokens)
+    limit = model.config.context_length if model.config.learned_positions else math.inf
+    return int(min(length + len(_start_ids(model)), limit))
+
+
+def _with_starts(model: LanguageModel, batch: Batch, width: int) -> list[np.ndarray]:
+    """Gives each document a published model's BOS, as part of its prefix. What no longer fits is not scored."""
+    fields = [np.asarray(field) for field in (batch.tokens, batch.segments, batch.is_prefix, batch.extras["is_fill"])]
+    tokens, segments = fields[:2]
+    start = _start_ids(model)
+    if not start:
+        return fields
+    openings = np.flatnonzero((np.diff(segments, prepend=0) != 0) & (segments > 0))
+    bare = np.array([column for column in openings if tokens[column : column + len(start)].tolist() != start], int)
+    columns = np.repeat(bare, len(start))
+    inserted: tuple[Any, ...] = np.tile(start, len(bare)), segments[columns], True, False
+    widened = [np.insert(field, columns, values) for field, values in zip(fields, inserted, strict=True)]
+    return [np.pad(field, (0, width))[:width] for field in widened]
+
+
+def _is_past_the_end(pattern: Pattern, is_prefix: np.ndarray, is_fill: np.ndarray) -> np.ndarray:
+    """Marks the padding that a decoder never reaches, as it stops with the block that holds the EOS."""
+    size = 1 if pattern.attention == "causal" else pattern.block_size
+    if not size or not is_fill.any():
+        return np.zeros_like(is_fill)
+    blocks = (np.arange(len(is_fill)) - (is_prefix.sum() if pattern.has_prefix else 0)) // size
+    return is_fill & (blocks > blocks[np.argmax(is_fill) - 1])
 
 
 def _random_ranks(among: np.ndarray, segments: np.ndarray, rng: np.random.Generator) -> np.ndarray:

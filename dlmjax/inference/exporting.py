@@ -19,8 +19,9 @@ from dlmjax.storage.hub import configs
 from dlmjax.storage.hub.family import Family
 from dlmjax.storage.hub.tensors import constant_tensors, tensor_places
 from dlmjax.storage.hub.writing import write_tensors
+from dlmjax.storage.hub_folder import export_entry
 from dlmjax.storage.series import Steps
-from dlmjax.storage.workdir.stored_process import store_process
+from dlmjax.storage.stored_process import store_process
 
 
 def export(
@@ -55,13 +56,13 @@ def export(
     if dtype not in (None, "float32", "bfloat16"):
         raise UsageError(f"dtype must be float32 or bfloat16; got {dtype!r}.")
     stored = describe(model, step, weights, average)
-    # A Hugging Face folder names no process, so whoever loads it assumes the one that its pattern implies.
+    # A family's own code knows only the process that its pattern implies.
     if stored.process.exported() != implied_process(stored.pattern) or stored.own_network:
         kind = stored.own_network.name if stored.own_network else store_process(stored.process).name
         raise UsageError(
             f"This is a {kind} model, which no Hugging Face family can hold. Share its workdir, or use its save(path)."
         )
-    config = configs.write_config(stored.config, stored.pattern, stored.hub_config, trained=not stored.published)
+    config = configs.write_config(stored.config, stored.hub_config) | {"dlmjax": export_entry(stored.description)}
     if stored.averaged:
         config["dlmjax"]["averaged_steps"] = list(stored.averaged)
     if stored.run_config is not None:

@@ -16,7 +16,7 @@ from dlmjax.core.errors import UsageError
 from dlmjax.core.paths import PathLike, as_path
 from dlmjax.core.patterns import Pattern, document_positions
 from dlmjax.core.types import Context
-from dlmjax.data.chat import ChatFormat, Message, checked_messages
+from dlmjax.data.chat import ChatFormat, Message, checked_messages, is_chat
 from dlmjax.data.text import NOT_TEXT
 from dlmjax.data.tokenizer import Tokenizer
 from dlmjax.inference.sample_text import with_spelt_trace, with_text
@@ -25,8 +25,8 @@ from dlmjax.models.lora import merged_like, without_adapters
 from dlmjax.models.oracle import Oracle
 from dlmjax.models.params import Params, bind
 from dlmjax.models.transformer import Transformer
-from dlmjax.processes import Process
 from dlmjax.processes.choice import follows_pattern, implied_process
+from dlmjax.processes.description import Description
 from dlmjax.processes.types import Request
 from dlmjax.sampling import Sample
 from dlmjax.sampling.loop import Observer
@@ -36,35 +36,32 @@ from dlmjax.storage.stored_model import StoredModel
 
 Prompt = str | Sequence[int] | Sequence[Message]
 
-_DESCRIBED = ("pattern", "process", "tokenizer", "first_tokens", "published", "oracle")
 _ROOM_OF_AN_ANSWER = 128
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class LanguageModel:
-    """A trained model: its weights, its tokenizer, and the process and attention pattern that it was trained with.
+class _Weights:
+    config: ModelConfig
+    params: Params = dataclasses.field(repr=False)
+    tokenizer: Tokenizer = dataclasses.field(repr=False)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class LanguageModel(Description, _Weights):
+    """A trained model: its `config`, `params` and `tokenizer`, with the fields of its `dlmjax.processes.Description`.
 
     `dlmjax.load` and `dlmjax.train` return one.
     """
 
-    config: ModelConfig
-    params: Params = dataclasses.field(repr=False)
-    tokenizer: Tokenizer = dataclasses.field(repr=False)
-    pattern: Pattern
     mesh: Mesh = dataclasses.field(repr=False)
-    decoding: Mapping[str, Any] = dataclasses.field(default_factory=dict)
-    """The defaults of its family."""
-    published: bool = False
-    """Whether the weights are someone else's. They are then run as their own code runs them: a text prompt starts
-    with the tokenizer's BOS, and the head's spare rows keep their probability."""
-    first_tokens: tuple[int, ...] = dataclasses.field(default=(), repr=False)
-    """Those of some training documents, from which an autoregressive sample with no prompt starts."""
     oracle: Oracle | None = None
     """A synthetic source's exact conditionals, which then stand in for the weights."""
-    process: Process = None  # type: ignore[assignment]
-    """How it is sampled and bounded. By default the one that its pattern and config imply."""
     origin: StoredModel | None = dataclasses.field(default=None, repr=False)
     """The run or the folder that it came from."""
+
+    # Models that are described alike may have other weights.
+    __eq__ = object.__eq__
+    __hash__ = object.__hash__
 
     def __post_init__(self) -> None:
         # A process that only followed from the stored pattern follows a pattern that replaces it.
@@ -136,7 +133,7 @@ class LanguageModel:
         prompts: str | Sequence[Prompt],
         *,
         suffixes: str | Sequence[Prompt] | None = None,
-        chat: bool = False,
+        chat: bool | None = None,
         drafts: Sequence[Prompt] | None = None,
         observer: Observer | None = None,
         **decoding: Any,
@@ -146,7 +143,8 @@ class LanguageModel:
         Args:
           prompts: a text, or a list of texts or of token ids. An empty prompt gives an unconditional sample.
           suffixes: a text for each prompt. The model then fills the gap between the two.
-          chat: whether to treat each prompt as a user's message, or as a list of messages, and answer it.
+          chat: whether to treat each prompt as a user's message, or as a list of messages, and answer it. By
+            default a text is so treated if the model was trained in a chat template.
           drafts: a text for each prompt, to `correct` in place of writing a continuation.
           observer: a function that is called on the host after every step, to display progress.
           **decoding: the options of the model's process. They are the fields of `dlmjax.sampling.Decoding` for a masked
@@ -159,9 +157,12 @@ class LanguageModel:
         """
         options = self.options(decoding)
         prompts = [prompts] if isinstance(prompts, str) else prompts
-        if chat and suffixes is not None and any(suffixes):
+        has_suffix = suffixes is not None and any(suffixes)
+        if chat and has_suffix:
             raise UsageError("A chat's answer ends its turn, so it cannot lead up to a suffix. Leave one of them out.")
-        prompt_ids, turn_ends = self._prompt_ids(prompts, chat)
+        prompt_ids = self.prompt_ids(prompts, chat=False if has_suffix else chat)
+        in_template = self.prompt_format == "chat" if chat is None else chat
+        turn_ends = ChatFormat(self.tokenizer).end_of_turn() if in_template else ()
         suffixes = [suffixes] if isinstance(suffixes, str) else suffixes
         suffix_ids = None if suffixes is None else self._encode(suffixes, "Suffix", with_start=False)
         closed = suffix_ids if chat else self._closed(prompts, suffixes, suffix_ids, options)
@@ -178,6 +179,23 @@ class LanguageModel:
         ]
         spelt = functools.partial(with_spelt_trace, self.tokenizer)
         return list(map(spelt, samples, prompt_ids, suffix_ids or itertools.repeat(())))
+
+    def prompt_ids(self, prompts: Sequence[Prompt], chat: bool | None = None) -> list[Any]:
+        """Returns the tokens that the model is given for each prompt, with any chat template or BOS.
+
+        Args:
+          prompts, chat: as in `sample`. Token ids stay as they are.
+
+        >>> dlmjax.load("synthetic:markov").prompt_ids(["ab", [99]])
+        [[97, 98], [99]]
+        """
+        if chat is False or not (chat or self.prompt_format == "chat"):
+            return self._encode(prompts, "Prompt", with_start=self.published)
+        form = ChatFormat(self.tokenizer)
+        return [
+            form.prompt(_as_messages(prompt, index)) if chat or isinstance(prompt, str) or is_chat(prompt) else prompt
+            for index, prompt in enumerate(prompts)
+        ]
 
     def options(self, decoding: Mapping[str, Any]) -> Any:
         """Returns decoding arguments with this model's defaults filled in."""
@@ -205,7 +223,7 @@ class LanguageModel:
                 merged = merged_like(self.params, self.config, like)
             return jax.device_put(merged, jax.tree.map(lambda leaf: leaf.sharding, like))
 
-        own: dict[str, Any] = {name: getattr(self, name) for name in _DESCRIBED}
+        own: dict[str, Any] = vars(self.description) | {"tokenizer": self.tokenizer, "oracle": self.oracle}
         own |= {"config": without_adapters(self.config), "read": read}
         return dataclasses.replace(self.origin, **own) if self.origin else StoredModel(**own)
 
@@ -238,13 +256,6 @@ class LanguageModel:
         with jax.set_mesh(self.mesh):
             return _logits(self.network, tokens.astype(np.int32), is_prefix, self.pattern)
 
-    def _prompt_ids(self, prompts: Sequence[Prompt], chat: bool) -> tuple[list[Any], tuple[int, ...]]:
-        """Also returns the tokens beside EOS that end an answer."""
-        if not chat:
-            return self._encode(prompts, "Prompt", with_start=self.published), ()
-        form = ChatFormat(self.tokenizer)
-        return [form.prompt(_as_messages(prompt, index)) for index, prompt in enumerate(prompts)], form.end_of_turn()
-
     def _draft_ids(self, drafts: Sequence[Prompt], prompts: Sequence[Sequence[int]], slots: int | None) -> list[Any]:
         """An answer is padded with EOS, as it was in training."""
         if isinstance(drafts, str) or len(drafts) != len(prompts):
@@ -256,8 +267,7 @@ class LanguageModel:
                 raise UsageError(
                     f"Text {number} has {len(draft)} tokens, and from 1 to {room} can be corrected at once."
                 )
-            is_answer = self.origin is not None and self.origin.pairs
-            length = slots or (min(room, max(_ROOM_OF_AN_ANSWER, len(draft) + 1)) if is_answer else len(draft))
+            length = slots or (min(room, max(_ROOM_OF_AN_ANSWER, len(draft) + 1)) if self.pairs else len(draft))
             padded.append([*draft, *[self.tokenizer.eos_id] * (length - len(draft))])
         return padded
 

@@ -18,7 +18,7 @@ from dlmjax.parallel.target import is_before_ampere
 from dlmjax.processes import Process
 from dlmjax.storage.finding import find_model
 from dlmjax.storage.series import Steps, find_average
-from dlmjax.storage.stored_model import StoredModel, decoding_defaults
+from dlmjax.storage.stored_model import StoredModel
 
 
 def load(
@@ -88,7 +88,7 @@ def load_stored(stored: StoredModel, dtype: str | None, mesh: Mesh | None) -> La
 
 def without_weights(stored: StoredModel, dtype: str | None, mesh: Mesh | None) -> LanguageModel:
     """Returns a model that cannot be run, but can check options before its weights are read."""
-    asked = dtype or (stored.run_config["model"]["dtype"] if stored.run_config else "auto")
+    asked = dtype or stored.default_dtype
     mesh = make_mesh() if mesh is None else mesh
     config = dataclasses.replace(stored.config, dtype=compute_dtype(asked), attention_kernel=stored.attention_kernel)
     choose_kernel(config.attention_kernel, 0, config.head_dim, config.dtype, mesh)  # It refuses one that cannot run.
@@ -96,19 +96,8 @@ def without_weights(stored: StoredModel, dtype: str | None, mesh: Mesh | None) -
 
 
 def language_model(stored: StoredModel, config: ModelConfig, params: Params, mesh: Mesh) -> LanguageModel:
-    return LanguageModel(
-        config,
-        params,
-        stored.tokenizer,
-        stored.pattern,
-        mesh,
-        decoding=decoding_defaults(stored),
-        published=stored.published,
-        first_tokens=stored.first_tokens,
-        oracle=stored.oracle,
-        process=stored.process,
-        origin=stored,
-    )
+    described = vars(stored.description)
+    return LanguageModel(config, params, stored.tokenizer, mesh=mesh, oracle=stored.oracle, origin=stored, **described)
 
 
 def compute_dtype(asked: str) -> Literal["float32", "bfloat16"]:

@@ -10,7 +10,7 @@ from dlmjax.objectives.ctc import Ctc
 from dlmjax.objectives.direct_preference import preference
 from dlmjax.objectives.distance_penalty import DistancePenalty
 from dlmjax.objectives.editing import Editing
-from dlmjax.objectives.eos_padding import score_padding
+from dlmjax.objectives.eos_padding import mask_tails, score_padding
 from dlmjax.objectives.hybrid_diffusion import hybrid
 from dlmjax.objectives.masked_diffusion import masked
 from dlmjax.objectives.papl import Papl
@@ -47,6 +47,7 @@ __all__ = [
     "espo",
     "estimators",
     "hybrid",
+    "mask_tails",
     "masked",
     "pcd",
     "preference",

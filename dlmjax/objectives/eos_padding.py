@@ -1,16 +1,50 @@
-"""How much of the EOS padding after an answer is scored, as a stage of the masked objectives."""
+"""Stages of the masked objectives for the EOS padding after an answer: how much is seen, and how much is scored."""
 
+import jax
 import jax.numpy as jnp
 from jaxtyping import PRNGKeyArray
 
 from dlmjax.core.errors import UsageError
+from dlmjax.core.keys import row_keys
 from dlmjax.objectives.recipe import Draft, Stage
+
+_TAIL_RATE = 0.999  # Hybrid noise divides by 1 - t.
+_ANSWERS_OF_REACH = 2
+
+
+def mask_tails() -> Stage:
+    """Returns a stage that masks a padded row from a random position on, as a left-to-right decoder will see it.
+
+    Visible padding tells a model where its answer ends, and a decoder has no such hint. The position is drawn from
+    another row's length, so it says nothing of this one's: the loss is no longer a bound, but has the same minimum.
+
+    >>> from dlmjax.objectives import chain, masked
+    >>> batch = dlmjax.testing.make_batch([("q", "a")] * 2, seq_len=8, eos_fill=True)
+    >>> view = dlmjax.testing.make_view(chain(masked(t_range=(0.01, 0.01)), mask_tails()), batch)
+    >>> bool(view.extras["is_masked"][:, 5:].all())
+    True
+    """
+
+    def apply(key: PRNGKeyArray, draft: Draft) -> Draft:
+        maskable, is_fill = draft.roles.maskable, draft.batch.extras["is_fill"]
+        is_unpacked = (is_fill | draft.batch.is_prompt).any(axis=1)
+        is_cut = is_unpacked & jnp.roll(is_fill.any(axis=1), 1)
+        reach = _ANSWERS_OF_REACH * jnp.roll(jnp.sum(maskable & ~is_fill, axis=1), 1)
+        cuts = jnp.where(is_cut, reach * jax.vmap(jax.random.uniform)(row_keys(key, len(reach))), jnp.inf)
+        is_tail = jnp.cumsum(maskable, axis=1) - 1 >= cuts[:, None]
+        return draft._replace(
+            mask_rate=jnp.where(is_tail, _TAIL_RATE, draft.mask_rate),
+            mask_weight=jnp.where(is_tail, 1.0, draft.mask_weight),
+        )
+
+    return Stage("masked_tails", apply, before="mask")
 
 
 def score_padding(count: int) -> Stage:
     """Returns a stage that scores an answer's own EOS, but only the first few of the EOS tokens that pad its row.
 
     The rest have no weight. They are still masked as usual, so that a row's length says nothing about the answer's.
+    A model of one block then errs on the padding, which its bound counts.
 
     Args:
       count: the number of padding tokens to score.

@@ -21,7 +21,6 @@ HybridLoss = Literal["bound", "clipped", "cross_entropy"]
 _REFUSED = {
     "papl": "PAPL weighs masks by when a planner would open them",
     "ctc": "CTC-S aligns only masked slots",
-    "weight_cap": "the hybrid bound has other weights, which its own loss=clipped caps",
     "editing": "hybrid noise already trains the model to fix tokens",
 }
 

@@ -1,7 +1,8 @@
-"""Processes: how a kind of model is sampled and bounded. Nothing outside this room tests which one it has."""
+"""Processes: how a kind of model is sampled and bounded. Nothing outside this package tests which one it has."""
 
 from dlmjax.processes.autoregressive import Autoregressive
 from dlmjax.processes.base import Process
+from dlmjax.processes.description import Description
 from dlmjax.processes.editing import MaskedWithEditing
 from dlmjax.processes.gaussian.process import Gaussian
 from dlmjax.processes.hybrid.process import Hybrid
@@ -11,6 +12,7 @@ from dlmjax.processes.types import Canvas, Draw, Estimate, Options
 __all__ = [
     "Autoregressive",
     "Canvas",
+    "Description",
     "Draw",
     "Estimate",
     "Gaussian",

@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Mapping
+from numbers import Integral
 from typing import Any
 
 from dlmjax.core.patterns import Pattern
@@ -9,6 +10,7 @@ from dlmjax.processes.base import Process
 from dlmjax.processes.types import Model, Request
 from dlmjax.sampling import Decoding, Sample
 from dlmjax.sampling.decode import decode
+from dlmjax.sampling.jobs import default_new_tokens
 from dlmjax.sampling.program import ModelTraits, Program, make_program
 from dlmjax.sampling.rules import UNMASKING, Rule
 
@@ -30,8 +32,13 @@ class TokenLoop(Process):
         attention = given.get("attention") or model.pattern.attention
         if given.get("threshold") is not None or attention == "causal":
             defaults.pop("planner", None)  # Either of those chooses the planner.
-        if any(given.get(name) for name in ("steps", "attention", "join_blocks")):
-            defaults.pop("block_size", None)  # It suits one token a step, in the model's own pattern.
+        if given.get("join_blocks") or attention not in ("bidirectional", "pcd"):
+            defaults.pop("block_size", None)  # It stands in for blocks that the attention does not have.
+        steps = given.get("steps")
+        # Each block needs a step, whatever room a prompt leaves.
+        slots = given.get("max_new_tokens") or default_new_tokens(_traits(model), 0)
+        if "block_size" in defaults and isinstance(steps, Integral) and isinstance(slots, Integral):
+            defaults["block_size"] = max(defaults["block_size"], -(-int(slots) // max(int(steps), 1)))
         return defaults
 
     def rule(self, model: Model, options: Decoding) -> Rule:
@@ -103,4 +110,6 @@ def _traits(model: Model) -> ModelTraits:
         first_tokens=model.first_tokens,
         unused_ids=() if model.published else tuple(spare_rows),
         defaults=model.decoding,
+        follows_eos=model.ending == "separator",
+        padded_length=model.row_length if model.ending == "padding" else None,
     )

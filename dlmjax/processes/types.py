@@ -144,3 +144,9 @@ class Model(Protocol):
 
     @property
     def first_tokens(self) -> tuple[int, ...]: ...
+
+    @property
+    def ending(self) -> str: ...
+
+    @property
+    def row_length(self) -> int | None: ...

@@ -34,15 +34,21 @@ class Job:
         self._suffix = checked_ids(suffix, model.vocab_size, "suffix", index)
         self._prompt = checked_ids(prompt, model.vocab_size, "prompt", index)
         self._draft = checked_ids(draft, model.vocab_size, "text", index)
+        self.has_context = bool(self._prompt or self._suffix)
+        asked = len(self._draft) or options.max_new_tokens
         needs_start = not self._prompt and program.attention == "causal"
-        if needs_start and not model.first_tokens:
-            self._prompt = [model.eos_id]  # Published models learn documents that follow an EOS.
+        draws_start = needs_start and bool(model.first_tokens) and not model.follows_eos
+        # Published models, too, learn documents that follow an EOS.
+        if not (self._prompt or self._draft or draws_start) and (needs_start or model.follows_eos):
+            self._prompt = [model.eos_id]
+            if asked == model.context_length - len(self._suffix):
+                asked -= 1
         if self._suffix and not program.sees_later_blocks:
             raise UsageError(
                 "Infilling needs attention that can see the suffix: bidirectional, or pcd without join_blocks."
             )
-        self.has_context = bool(self._prompt or self._suffix or needs_start)
-        self.new_tokens = self._fit(len(self._draft) or options.max_new_tokens)
+        self.has_context |= needs_start
+        self.new_tokens = self._fit(asked)
         self._slides = program.join_blocks or len(self._prompt) + self.new_tokens > model.context_length
         limit = None if self._slides else model.context_length
         self._slots = block_slots(len(self._prompt), self.new_tokens, program, limit)
@@ -58,7 +64,7 @@ class Job:
         self._window = list(self._prompt)
         self._rounds = self._steps_taken = self._cache_passes = 0
         self._history: list[History] = []
-        if needs_start and model.first_tokens:
+        if draws_start:
             self._draw_first_token(options)
 
     def next_request(self) -> Request:
@@ -148,7 +154,7 @@ class Job:
             raise UsageError(f"{what}, which leaves no room in the model's context of {context}. Shorten it.")
         if asked is None:
             is_unbounded = program.join_blocks or given == context
-            return _DEFAULT_NEW_TOKENS if is_unbounded else min(_DEFAULT_NEW_TOKENS, context - given)
+            return _DEFAULT_NEW_TOKENS if is_unbounded else default_new_tokens(self._model, given)
         if given + asked > context and not can_slide:
             slide = " Or set join_blocks, which slides the context along." if program.attention == "pcd" else ""
             if program.has_blocks:
@@ -158,6 +164,12 @@ class Job:
                 f"Lower max_new_tokens to {context - given}, or shorten the prompt.{slide}"
             )
         return int(asked)
+
+
+def default_new_tokens(model: ModelTraits, given: int) -> int:
+    """A model that learned to end by padding gets the rest of its row, as in training, unless a prompt fills that."""
+    row = model.padded_length
+    return min(max(row - given, -(-row // 4)) if row else _DEFAULT_NEW_TOKENS, model.context_length - given)
 
 
 def checked_ids(ids: Sequence[int], vocab_size: int, kind: str, index: int) -> list[int]:

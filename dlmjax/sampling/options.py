@@ -58,7 +58,7 @@ class Decoding:
     planner: str | Planner | Choose | None = None
     """`confidence` by default, or `threshold` if a threshold is given."""
     max_new_tokens: int | None = None
-    """By default 128, or what fits in the context."""
+    """By default the rest of a training row if EOS padded it, and otherwise 128 or what fits in the context."""
     steps: int | None = None
     """Over all blocks. By default one a token."""
     block_size: int | None = None

@@ -34,6 +34,10 @@ class ModelTraits:
     """Rows of the head that no token stands for. They are never drawn."""
     defaults: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     """Its own decoding options."""
+    follows_eos: bool = False
+    """Whether its texts began after an EOS."""
+    padded_length: int | None = None
+    """The length to which EOS padded its texts, if it did."""
 
 
 @dataclasses.dataclass(frozen=True)

@@ -17,8 +17,8 @@ from dlmjax.models.lora import merged_like, trained_part, with_part, without_ada
 from dlmjax.models.oracle import Oracle
 from dlmjax.models.params import Params, abstract_params
 from dlmjax.parallel import hosts
-from dlmjax.processes import Process
 from dlmjax.processes.choice import implied_process
+from dlmjax.storage.descriptions import with_process
 from dlmjax.storage.hub import configs
 from dlmjax.storage.hub_folder import from_hub_folder
 from dlmjax.storage.lora_base import restore_weights
@@ -26,7 +26,6 @@ from dlmjax.storage.saved_model import is_saved_model, read_saved_model
 from dlmjax.storage.stored_model import StoredModel
 from dlmjax.storage.workdir.checkpoints import choose_step, has_part, restore_part
 from dlmjax.storage.workdir.record import RunRecord, is_workdir, read_record
-from dlmjax.storage.workdir.stored_process import restore_process
 
 FindModel = Callable[[str, int | None], StoredModel]
 
@@ -124,30 +123,23 @@ def _from_workdir(workdir: UPath, step: int | None, weights: str | None) -> Stor
             params = with_part(params, restore_part(workdir, chosen, "ema", trained_part(trained, adapted)))
         return jax.device_put(merged_like(params, trained, like), jax.tree.map(lambda leaf: leaf.sharding, like))
 
-    stored = describe_run(workdir, record, tokenizer, restore_process(record.stored_process), chosen, read)
+    record = dataclasses.replace(record, description=with_process(record.description))
+    stored = describe_run(workdir, record, tokenizer, chosen, read)
     return dataclasses.replace(stored, weights=weights)
 
 
 def describe_run(
-    workdir: UPath,
-    record: RunRecord,
-    tokenizer: Tokenizer,
-    process: Process,
-    step: int,
-    read: Callable[[Params], Params],
+    workdir: UPath, record: RunRecord, tokenizer: Tokenizer, step: int, read: Callable[[Params], Params]
 ) -> StoredModel:
     return StoredModel(
         folder=workdir,
         config=without_adapters(record.model),
-        pattern=record.pattern,
-        process=process,
         tokenizer=tokenizer,
         read=read,
         step=step,
         run_config=record.config,
         validation=record.validation,
-        first_tokens=record.first_tokens,
         hub_config=record.hub_config,
         own_network=record.own.get("model"),
-        pairs=record.pairs,
+        **vars(record.description),
     ).supplied()

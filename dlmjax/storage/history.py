@@ -15,6 +15,7 @@ from dlmjax.config.parsing import flatten
 from dlmjax.core.errors import UsageError, first_line, suggestion
 from dlmjax.core.paths import as_path, read_json_object
 from dlmjax.data.store import digest
+from dlmjax.storage.stored_process import store_process
 from dlmjax.storage.workdir.metrics import read_metrics
 from dlmjax.storage.workdir.record import RunRecord, read_record
 
@@ -98,7 +99,7 @@ def _read_workdir(name: str) -> History:
     record = read_record(workdir)
     config = _with_later_keys(flatten(record.config)) | {f"own {kind}": part.name for kind, part in record.own.items()}
     if config["objective.name"] == "custom":
-        config["process"] = str(record.stored_process)
+        config["process"] = str(store_process(record.description.process))
     held_out = digest([(selection.sha256, selection.spans) for selection in record.validation])
     checksums = {"tokenizer": record.tokenizer, "data": record.data, "validation": held_out}
     lines = read_metrics(workdir / "metrics.jsonl")

@@ -3,8 +3,10 @@
 import dataclasses
 import functools
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from typing import Any
 
+import pydantic
 from upath import UPath
 
 from dlmjax.core.errors import UsageError
@@ -14,10 +16,16 @@ from dlmjax.data.tokenizer_specs import TOKENIZER_FILES, has_tokenizer, read_tok
 from dlmjax.models.params import param_shapes
 from dlmjax.parallel import hosts
 from dlmjax.processes.choice import implied_process
+from dlmjax.processes.description import Description
+from dlmjax.storage.descriptions import family_decoding, read_description, with_process, write_description
 from dlmjax.storage.hub import configs, reading
 from dlmjax.storage.hub.tensor_files import StoredTensor
 from dlmjax.storage.hub.tensors import tensor_places
+from dlmjax.storage.migrations import describe_export
 from dlmjax.storage.stored_model import StoredModel
+
+FORMAT_VERSION = 2
+"""Of the `dlmjax` entry that an export adds to config.json."""
 
 
 def from_hub_folder(folder: UPath, fetch_weights: Callable[[], UPath] | None) -> StoredModel:
@@ -31,8 +39,7 @@ def from_hub_folder(folder: UPath, fetch_weights: Callable[[], UPath] | None) ->
     generation = folder / "generation_config.json"
     if generation.is_file():
         hub_config = configs.with_generation_ends(hub_config, read_json_object(generation), str(generation))
-    pattern = configs.read_pattern(hub_config, file)
-    process = implied_process(pattern)
+    description = _description(hub_config, file)
     eos_ids = configs.eos_ids(hub_config)
     if has_tokenizer(folder):
         tokenizer = _read_hub_tokenizer(folder, next(iter(eos_ids), None), config.mask_id)
@@ -40,7 +47,7 @@ def from_hub_folder(folder: UPath, fetch_weights: Callable[[], UPath] | None) ->
         tokenizer = MissingTokenizer(folder, config.vocab_size, next(iter(eos_ids), None), config.mask_id)
     if config.mask_id not in (None, tokenizer.mask_id):
         raise UsageError(f"{file} has mask_token_id={config.mask_id}, and the tokenizer has no such id. Add its token.")
-    if process.uses_mask:
+    if description.process.uses_mask:
         if (config.mask_id is None and tokenizer.added_mask) or tokenizer.mask_id >= config.vocab_size:
             raise UsageError(f"{file} names no mask token that the model has. Set its mask_token_id.")
         config = dataclasses.replace(config, mask_id=tokenizer.mask_id)
@@ -65,14 +72,35 @@ def from_hub_folder(folder: UPath, fetch_weights: Callable[[], UPath] | None) ->
     return StoredModel(
         folder=folder,
         config=config,
-        pattern=pattern,
-        process=process,
         tokenizer=tokenizer,
         read=functools.partial(reading.read_params, find_tensors, places),
         hub_config=hub_config,
-        published=not (hub_config.get("dlmjax") or {}).get("trained", False),
         tensor_dtypes={name: tensor.dtype for name, tensor in stored.items()},
+        **vars(description),
     )
+
+
+def export_entry(description: Description) -> dict[str, Any]:
+    """Returns what an export adds to config.json, under `dlmjax`."""
+    return {"format_version": FORMAT_VERSION, "description": write_description(description)}
+
+
+def _description(hub_config: Mapping[str, Any], file: str) -> Description:
+    entry = hub_config.get("dlmjax")
+    if entry is None:
+        pattern = configs.family_of(hub_config, file).pattern
+        decoding = family_decoding(hub_config, pattern)
+        return Description(pattern, process=implied_process(pattern), published=True, decoding=decoding)
+    version = entry.get("format_version")
+    if version not in range(1, FORMAT_VERSION + 1):
+        raise UsageError(
+            f"{file} has dlmjax format version {version}, and this reads 1 to {FORMAT_VERSION}. Upgrade dlmjax."
+        )
+    try:
+        fields = describe_export(entry, hub_config) if version == 1 else entry["description"]
+        return with_process(read_description(fields))
+    except (KeyError, pydantic.ValidationError) as error:
+        raise UsageError(f"{file}: its dlmjax entry is damaged ({error!r}). Restore it from a copy.") from None
 
 
 def _read_hub_tokenizer(folder: UPath, eos_id: int | None, mask_id: int | None) -> Tokenizer:

@@ -11,40 +11,35 @@ from upath import UPath
 import dlmjax
 from dlmjax.core.errors import UsageError
 from dlmjax.core.paths import read_json_object, write_json
-from dlmjax.core.patterns import Pattern
 from dlmjax.data.tokenizer import MissingTokenizer
 from dlmjax.data.tokenizer_specs import read_tokenizer
 from dlmjax.models.config import ModelConfig
 from dlmjax.parallel import hosts
-from dlmjax.processes.choice import StoredProcess
+from dlmjax.storage.descriptions import StoredDescription, with_process
+from dlmjax.storage.migrations import with_description
 from dlmjax.storage.stored_model import StoredModel
 from dlmjax.storage.workdir.checkpoints import CheckpointWriter, restore_part
 from dlmjax.storage.workdir.record import OwnPart, check_location, stored_fields
-from dlmjax.storage.workdir.stored_process import restore_process, store_process
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 _FILE = "model.json"
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class _Description:
+class _Record:
     """The fields of `StoredModel` of the same names."""
 
     model: ModelConfig
-    pattern: Pattern
-    process: StoredProcess
+    description: StoredDescription
     tokenizer: str
     """Its fingerprint."""
     run_config: dict[str, Any] | None
     hub_config: dict[str, Any] | None
-    first_tokens: tuple[int, ...]
-    published: bool
     own_network: OwnPart | None
-    pairs: bool = False
 
 
-_COPIED = ("pattern", "run_config", "hub_config", "first_tokens", "published", "own_network", "pairs")
+_COPIED = ("run_config", "hub_config", "own_network")
 
 
 def is_saved_model(path: UPath) -> bool:
@@ -52,15 +47,15 @@ def is_saved_model(path: UPath) -> bool:
 
 
 def save_model(stored: StoredModel, folder: UPath, mesh: Mesh) -> None:
-    """On many hosts, all must call it. The description is written last, so a torn folder never opens."""
+    """On many hosts, all must call it. model.json is written last, so a torn folder never opens."""
     check_location(folder)
     if hosts.from_leader(lambda: folder.exists() and any(folder.iterdir())):
         raise UsageError(f"{folder} is not a new or empty folder. Nothing was changed: choose another.")
     if isinstance(stored.tokenizer, MissingTokenizer):
         raise UsageError("This model has no tokenizer to save with it. Use dlmjax.export.")
-    description = _Description(
+    record = _Record(
         model=stored.config,
-        process=store_process(stored.process),
+        description=stored.description,
         tokenizer=stored.tokenizer.fingerprint,
         **{name: getattr(stored, name) for name in _COPIED},
     )
@@ -70,29 +65,32 @@ def save_model(stored: StoredModel, folder: UPath, mesh: Mesh) -> None:
     if hosts.is_leader():
         stored.tokenizer.save(folder)
         versions = {"format_version": FORMAT_VERSION, "dlmjax": dlmjax.__version__}
-        write_json(folder / _FILE, versions | stored_fields(description))
+        write_json(folder / _FILE, versions | stored_fields(record))
     hosts.meet()
 
 
 def read_saved_model(folder: UPath) -> StoredModel:
     fields = read_json_object(folder / _FILE)
     version = fields.get("format_version")
-    if version != FORMAT_VERSION:
+    if version not in range(1, FORMAT_VERSION + 1):
         raise UsageError(
-            f"{folder / _FILE} has format version {version}, and this dlmjax reads {FORMAT_VERSION}. Upgrade dlmjax."
+            f"{folder / _FILE} has format version {version}, and this dlmjax reads 1 to {FORMAT_VERSION}. "
+            "Upgrade dlmjax."
         )
     try:
-        description = pydantic.TypeAdapter(_Description).validate_python(fields)
-    except pydantic.ValidationError as error:
+        if version == 1:
+            fields = with_description(fields, fields["run_config"], folder)
+        record = pydantic.TypeAdapter(_Record).validate_python(fields)
+    except (KeyError, TypeError, pydantic.ValidationError) as error:
         raise UsageError(f"{folder / _FILE} is damaged ({error!r}). Restore it from a copy.") from None
     tokenizer = read_tokenizer(folder)
-    if tokenizer.fingerprint != description.tokenizer:
+    if tokenizer.fingerprint != record.tokenizer:
         raise UsageError(f"{folder}/tokenizer.json is not the one that the model was saved with. Restore it.")
     return StoredModel(
         folder=folder,
-        config=description.model,
-        process=restore_process(description.process),
+        config=record.model,
         tokenizer=tokenizer,
         read=functools.partial(restore_part, folder, 0, "params"),
-        **{name: getattr(description, name) for name in _COPIED},
+        **vars(with_process(record.description)),
+        **{name: getattr(record, name) for name in _COPIED},
     ).supplied()

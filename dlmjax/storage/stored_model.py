@@ -1,4 +1,4 @@
-"""One description of a model, wherever it is kept. Making it reads no weights."""
+"""A model wherever it is kept: its description, and a way to read its weights."""
 
 import dataclasses
 from collections.abc import Callable, Mapping
@@ -10,7 +10,6 @@ from jax.sharding import Mesh
 from upath import UPath
 
 from dlmjax.core.errors import UsageError
-from dlmjax.core.patterns import Pattern
 from dlmjax.data.selection import StoredSelection
 from dlmjax.data.tokenizer import Tokenizer
 from dlmjax.models.config import AttentionKernel, ModelConfig
@@ -19,18 +18,16 @@ from dlmjax.models.own import as_builder
 from dlmjax.models.params import Params, abstract_params, network_name
 from dlmjax.models.weights import is_cast
 from dlmjax.processes import Process
-from dlmjax.storage.hub import configs
+from dlmjax.processes.description import Description
+from dlmjax.storage.stored_process import restore_process, store_process
 from dlmjax.storage.workdir.record import OwnPart
-from dlmjax.storage.workdir.stored_process import restore_process, store_process
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class StoredModel:
+class StoredModel(Description):
     folder: UPath | None = None
     config: ModelConfig
     """With any adapters merged."""
-    pattern: Pattern
-    process: Process
     tokenizer: Tokenizer
     read: Callable[[Params], Params]
     """Reads the weights into the types and shardings of a tree like `abstract_params`."""
@@ -47,14 +44,9 @@ class StoredModel:
     """The config.json of the published model that this is, or that it was trained from."""
     tensor_dtypes: Mapping[str, str] | None = None
     """A Hugging Face folder's."""
-    first_tokens: tuple[int, ...] = ()
-    published: bool = False
-    """Whether dlmjax had no part in training it."""
     oracle: Oracle | None = None
     own_network: OwnPart | None = None
     """The Flax module that the weights belong to, if it is not one of dlmjax's."""
-    pairs: bool = False
-    """Whether it is known to have been trained on prompts with answers, so that its outputs should end."""
     attention_kernel: AttentionKernel = "auto"
     """The one to run it with here. That of its config may not exist on this machine."""
 
@@ -92,21 +84,3 @@ class StoredModel:
 
         with jax.set_mesh(mesh):
             return self.read(jax.tree.map_with_path(held_as, abstract_params(self.config, mesh)))
-
-
-def decoding_defaults(stored: StoredModel) -> dict[str, Any]:
-    """Returns those of the run's config, and the family's sampler for as long as the model attends in its way."""
-    defaults = stored.process.known(**_for_answers(stored)) if stored.pairs else {}
-    if stored.hub_config is None:
-        return defaults
-    family = configs.family_of(stored.hub_config, "The model's config")
-    is_native = (stored.pattern.attention, stored.pattern.shift) == (family.pattern.attention, family.pattern.shift)
-    return {**(family.decoding if is_native else {}), **defaults, "eos_ids": configs.eos_ids(stored.hub_config)}
-
-
-def _for_answers(stored: StoredModel) -> dict[str, Any]:
-    """Returns the run's `decoding` keys that are set, and that suit its pattern."""
-    decoding = (stored.run_config or {}).get("decoding", {})
-    is_one_block = stored.pattern.attention in ("bidirectional", "pcd") and not stored.pattern.block_size
-    suits = {"block_size": is_one_block, "eos_penalty": is_one_block or stored.pattern.has_blocks}
-    return {name: decoding[name] for name in suits if suits[name] and decoding.get(name)}

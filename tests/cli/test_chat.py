@@ -13,7 +13,6 @@ from dlmjax import Pattern
 from dlmjax.cli.main import main
 from dlmjax.display.answer import AnswerWatcher
 from dlmjax.inference.conversation import Conversation
-from dlmjax.storage.stored_model import decoding_defaults
 from tests.helpers import FIXTURES, MASK, language_model
 
 MODEL = FIXTURES / "reference/llada"
@@ -78,20 +77,10 @@ def test_the_oldest_exchanges_give_way_and_the_system_message_stays():
 
 def test_a_run_is_given_no_more_history_than_it_was_trained_with():
     model = language_model(Pattern())
-    origin = dataclasses.replace(model.as_stored(), run_config={"data": {"seq_len": 96, "chat_history": 1}})
-    conversation = Conversation(dataclasses.replace(model, origin=origin), {"max_new_tokens": 10}, None, None)
+    conversation = Conversation(dataclasses.replace(model, chat_history=1), {"max_new_tokens": 10}, None, None)
     for number in range(2):
         conversation.record(f"q{number}", f"a{number}")
     assert [turn["content"] for turn in conversation.prompt("q2")[0]] == ["q1", "a1", "q2"]
-
-
-@pytest.mark.parametrize(("first", "templated"), [(b"UUUS", True), (b"nnnU", False)])
-def test_a_model_of_bare_pairs_gets_no_template(first, templated):
-    model = language_model(Pattern())
-    model = dataclasses.replace(
-        model, first_tokens=tuple(first), origin=dataclasses.replace(model.as_stored(), pairs=True)
-    )
-    assert Conversation(model, {}, None, None).templated == templated
 
 
 def test_a_stopped_answer_is_its_text_before_the_first_mask():
@@ -99,9 +88,3 @@ def test_a_stopped_answer_is_its_text_before_the_first_mask():
     tokens = np.array([[*b"Q:ab", MASK, *b"d"]])
     watcher(np.zeros((1, 2)), tokens, np.arange(6)[None] >= 2)
     assert watcher.text_so_far(watcher.draft) == "ab"
-
-
-def test_a_model_of_blocks_takes_its_runs_eos_penalty_and_keeps_its_own_blocks():
-    stored = language_model(Pattern("block_causal", block_size=8)).as_stored()
-    stored = dataclasses.replace(stored, pairs=True, run_config={"decoding": {"block_size": 4, "eos_penalty": 2.0}})
-    assert decoding_defaults(stored) == {"eos_penalty": 2.0}

@@ -28,8 +28,7 @@ def autoregressive_folder(folder, vocab_size, tied):
     config = model_config(vocab_size=vocab_size, mask_id=None, tie_embeddings=tied, layers=1)
     places = tensor_places(LLAMA, config, random_params(config))
     write_tensors(as_path(folder), random_params(config), places, dict.fromkeys(places, "float32"), {})
-    published = configs.write_config(config, Pattern("causal"), None, trained=False)
-    del published["dlmjax"]
+    published = configs.write_config(config, None)
     (folder / "config.json").write_text(json.dumps(published))
     byte_tokenizer().save(as_path(folder), with_mask=False)
     return random_params(config)
@@ -127,7 +126,7 @@ def test_a_model_with_experts_trains_from_scratch_and_exports_as_llada2(tmp_path
 
 def test_a_shape_that_no_family_has_is_not_exported():
     with pytest.raises(UsageError, match="qwen3 cannot express its qkv_bias"):
-        configs.write_config(model_config(qk_norm=True, qkv_bias=True), Pattern(), None, trained=True)
+        configs.write_config(model_config(qk_norm=True, qkv_bias=True), None)
 
 
 @pytest.mark.slow

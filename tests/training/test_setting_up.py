@@ -45,7 +45,7 @@ def test_a_plan_refuses_slack_in_packed_rows_as_training_does(corpus, tmp_path):
     with pytest.raises(dlmjax.UsageError, match=r"data\.pack=False"):
         record_of(tiny_config(corpus, slack), tmp_path / "a")
     rehearse(parse_settings(tiny_config(pairs, slack)), mesh)  # Pairs are never packed.
-    assert record_of(tiny_config(pairs, slack), tmp_path / "b").pairs
+    assert record_of(tiny_config(pairs, slack), tmp_path / "b").description.pairs
 
 
 def test_a_loaded_model_that_is_given_another_pattern_takes_its_process():

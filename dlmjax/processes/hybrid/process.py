@@ -92,7 +92,8 @@ class Hybrid(TokenLoop):
 
     def default_options(self, model: Model, given: Mapping[str, Any]) -> dict[str, Any]:
         inherited = super().default_options(model, given).items()
-        return {name: value for name, value in inherited if name not in _FOR_MASKS_ALONE} | {"planner": "ancestral"}
+        defaults = {name: value for name, value in inherited if name not in _FOR_MASKS_ALONE}
+        return defaults if defaults.get("planner") in _SAMPLERS else defaults | {"planner": "entropy_bound"}
 
     def rule(self, model: Model, options: Any) -> Rule:
         if options.edit_threshold is not None:

@@ -7,14 +7,10 @@ from typing import Any
 import pydantic
 
 from dlmjax.core.errors import UsageError
-from dlmjax.core.patterns import Pattern
 from dlmjax.models.config import ModelConfig
 from dlmjax.storage.hub.attention_keys import SCALING_KEYS, rope_keys, rope_scaling
 from dlmjax.storage.hub.families import FAMILIES, LLADA2, LLAMA, QWEN2, QWEN3
 from dlmjax.storage.hub.family import Family
-
-FORMAT_VERSION = 1
-"""Of the `dlmjax` entry that an export adds to config.json."""
 
 _KINDS: dict[str, Any] = {
     "rope_parameters": dict,
@@ -82,21 +78,7 @@ def read_config(config: Mapping[str, Any], file: str) -> ModelConfig:
         raise UsageError(f"{file}: {names.get(str(name), name) or 'the shape'}: {problem['msg']}.") from None
 
 
-def read_pattern(config: Mapping[str, Any], file: str) -> Pattern:
-    if config.get("dlmjax") is None:
-        return family_of(config, file).pattern
-    recorded = config["dlmjax"]
-    version = recorded.get("format_version")
-    if version != FORMAT_VERSION:
-        raise UsageError(
-            f"{file} has dlmjax format version {version}, and this reads {FORMAT_VERSION}. Upgrade dlmjax."
-        )
-    return Pattern(recorded.get("attention"), shift=recorded.get("shift", False), block_size=recorded.get("block_size"))
-
-
-def write_config(
-    model: ModelConfig, pattern: Pattern, original: Mapping[str, Any] | None, trained: bool
-) -> dict[str, Any]:
+def write_config(model: ModelConfig, original: Mapping[str, Any] | None) -> dict[str, Any]:
     """Updates the config that a model came with or, for one trained from scratch, writes the closest family's."""
     if model.conv:
         raise UsageError(
@@ -134,7 +116,7 @@ def write_config(
         raise UsageError(
             f"No published family has this model's shape: {family.model_type} cannot express its {lost[0]}."
         )
-    return config | {"dlmjax": {"format_version": FORMAT_VERSION, **dataclasses.asdict(pattern), "trained": trained}}
+    return config
 
 
 def _check_kinds(config: Mapping[str, Any], file: str) -> None:

@@ -14,10 +14,10 @@ from dlmjax.data.order import Order
 from dlmjax.data.selection import StoredSelection
 from dlmjax.data.tokenizer import Tokenizer
 from dlmjax.models.config import ModelConfig
-from dlmjax.processes.choice import StoredProcess, implied_process
-from dlmjax.storage.workdir.stored_process import store_process
+from dlmjax.storage.descriptions import StoredDescription, write_description
+from dlmjax.storage.migrations import with_description
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 
 _OWN_FILES = ("config.json", "tokenizer.json", "tokenizer_config.json", "metrics.jsonl", "checkpoints")
 # Stands in for run.json while a new run's files are being written.
@@ -82,14 +82,12 @@ class RunRecord:
     config: dict[str, Any]
     """Every config key, with defaults filled in."""
     model: ModelConfig
-    pattern: Pattern
+    description: StoredDescription
     tokenizer: str
     """Its fingerprint."""
     data: str
     """A hash of the tokens that are trained on."""
     validation: tuple[StoredSelection, ...]
-    first_tokens: tuple[int, ...]
-    """Of a sample of the training documents."""
     inherited: bool = False
     """Whether the architecture came from another model, and not from the config's keys."""
     first_step: int = 0
@@ -105,20 +103,16 @@ class RunRecord:
     """The config.json of the published model that the weights come from, for `export`."""
     provenance: dict[str, Any] | None = None
     """Which keys of `config` the user set. Format 1 did not record it."""
-    process: StoredProcess | None = None
-    """Format 1 did not record it."""
     own: dict[str, OwnPart] = dataclasses.field(default_factory=dict)
     """The `model` and the `optimizer`, if they are the user's."""
-    pairs: bool = False
-    """Whether all the training data are prompts with answers. Format 1 did not record it."""
     reader: int = 1
     """The `READER_VERSION` that the run began with."""
     base: Base | None = None
     """Set if checkpoints hold adapters, and not all the weights. Formats 1 and 2 always held all."""
 
     @property
-    def stored_process(self) -> StoredProcess:
-        return self.process or store_process(implied_process(self.pattern, self.model.latent))
+    def pattern(self) -> Pattern:
+        return self.description.pattern
 
     @property
     def pace(self) -> Pace:
@@ -153,11 +147,11 @@ def check_unused(path: UPath) -> None:
 
 
 def stored_fields(record: Any) -> dict[str, Any]:
-    """Turns a dataclass with a `model` into JSON values, leaving out the code that builds its network."""
+    """Turns a dataclass with a `model` and a `description` into JSON values, without the code of its network."""
     model = dataclasses.replace(record.model, network=None)
-    fields = dataclasses.asdict(dataclasses.replace(record, model=model))
+    fields = dataclasses.asdict(dataclasses.replace(record, model=model, description=None))
     del fields["model"]["network"]
-    return fields
+    return fields | {"description": write_description(record.description)}
 
 
 def write_record(path: UPath, record: RunRecord, tokenizer: Tokenizer, is_new: bool) -> None:
@@ -184,6 +178,9 @@ def read_record(path: UPath) -> RunRecord:
         )
     try:
         del fields["dlmjax"]
-        return pydantic.TypeAdapter(RunRecord).validate_python(fields | {"config": read_json(path / "config.json")})
-    except (KeyError, pydantic.ValidationError) as error:
+        config = read_json(path / "config.json")
+        if version in (1, 2, 3):
+            fields = with_description(fields, config, path)
+        return pydantic.TypeAdapter(RunRecord).validate_python(fields | {"config": config})
+    except (KeyError, TypeError, pydantic.ValidationError) as error:
         raise UsageError(f"{path}/run.json is damaged ({error!r}). Restore it from a copy.") from None

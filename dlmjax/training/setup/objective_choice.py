@@ -5,8 +5,8 @@ from collections.abc import Callable
 from typing import Any
 
 from dlmjax import corruption, objectives
-from dlmjax.config.parsing import flatten
-from dlmjax.config.settings import ObjectiveSettings
+from dlmjax.config.parsing import flatten, with_values
+from dlmjax.config.settings import ObjectiveSettings, Settings
 from dlmjax.core.errors import UsageError
 from dlmjax.models.config import LatentConfig
 from dlmjax.objectives import Objective
@@ -26,6 +26,16 @@ def build_objective(settings: ObjectiveSettings) -> Objective:
     objective, ignored = _build(settings)
     _refuse_unused_methods(settings, ignored)
     return objective
+
+
+def without_unread_keys(settings: Settings) -> Settings:
+    """Drops what a preset set for its own objective, where the user has chosen one that does not read it."""
+    given = settings.provenance.get("set", ())
+    if "objective.name" not in given:
+        return settings
+    defaults = flatten(Settings().model_dump())
+    unread = [key for key in ignored_objective_keys(settings.objective) if key not in given]
+    return with_values(settings, {key: defaults[key] for key in unread})
 
 
 def ignored_objective_keys(settings: ObjectiveSettings) -> list[str]:
@@ -88,8 +98,15 @@ def _with_levers(objective: Objective, read: Read) -> Objective:
     stages: list[objectives.Stage | objectives.LossStage] = []
     if read("weighted") and read("weight_cap") is not None:
         stages.append(objectives.cap_weights(read("weight_cap")))
+    assert objective.pattern is not None
+    # Blocks hide the padding by themselves.
+    if not objective.pattern.block_size and read("masked_tails"):
+        stages.append(objectives.mask_tails())
     if read("weighted") and read("scored_padding") is not None:
         stages.append(objectives.score_padding(read("scored_padding")))
+    elif read("weighted") and objective.pattern.has_blocks and read("block.skip_padding"):
+        sizes = [read("block.size"), *(size for _, size in read("block.earlier_sizes"))]
+        stages.append(objectives.score_padding(max(sizes) - 1))
     if read("self_conditioning"):
         stages += objectives.self_condition(read("self_conditioning"))
     if read("editing.weight"):
@@ -103,7 +120,7 @@ def _pcd_options(read: Read) -> dict[str, Any]:
 
 def _block(read: Read) -> Objective:
     options = _pcd_options(read) if read("block.pcd") else _denoising_options(read)
-    return _with_levers(objectives.block(**read("block").model_dump(), **options), read)
+    return _with_levers(objectives.block(**read("block").model_dump(exclude={"skip_padding"}), **options), read)
 
 
 def _hybrid(read: Read) -> Objective:

@@ -14,8 +14,8 @@ from dlmjax.objectives import Objective
 from dlmjax.objectives.post_training import method_of
 from dlmjax.processes import Masked
 from dlmjax.storage.stored_model import StoredModel
+from dlmjax.storage.stored_process import store_process
 from dlmjax.storage.workdir.checkpoints import has_part
-from dlmjax.storage.workdir.stored_process import store_process
 from dlmjax.training.rewards import OWN, Reward, find_reward, reads_references, task_reward
 from dlmjax.training.setup.origin import Origin
 from dlmjax.training.setup.own import Own
@@ -57,9 +57,10 @@ def starting_pattern(objective: Objective, origin: Origin | None, source: Stored
     if method is None or not (origin or source):
         return None
     if origin:
-        process, pattern, model = origin.record.stored_process, origin.record.pattern, origin.record.model
+        described, model = origin.record.description, origin.record.model
     elif source:
-        process, pattern, model = store_process(source.process), source.pattern, source.config
+        described, model = source, source.config
+    process = store_process(described.process)
     if process != store_process(Masked()) or model.self_conditioning:
         kind = "self-conditioned" if model.self_conditioning else process.name
         raise UsageError(
@@ -72,7 +73,7 @@ def starting_pattern(objective: Objective, origin: Origin | None, source: Stored
             "objective.reference_every counts rounds from step 0, and a fork keeps its parent's steps. "
             "Name that run in init_from, and not in fork_from."
         )
-    return pattern
+    return described.pattern
 
 
 def with_records(corpora: Corpora, objective: Objective) -> Corpora:

@@ -107,8 +107,9 @@ def _left_to_defaults(record: RunRecord, stored: Settings, now: Settings) -> dic
     if not then:  # The first release recorded nothing, but what its presets gave is known.
         released = _values(parse_settings(nest(released_preset(preset))))
         then = {"preset": preset, "set": [key for key in values if values[key] != released[key]]}
-    if then["preset"] != preset:
-        return {}
+    if then["preset"] != preset:  # No preset had a say in the keys that were added since.
+        added = values.keys() - flatten(record.config).keys()
+        return {key: values[key] for key in added - set(now.provenance.get("set", values))}
     given = {*then["set"], *now.provenance.get("set", values)}
     if now.train.has_budget:
         given.add("train.steps")

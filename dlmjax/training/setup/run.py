@@ -61,7 +61,7 @@ class Run:
 
     def model(self, params: Params, step: int) -> LanguageModel:
         read = functools.partial(merged_like, params, self.record.model)
-        stored = describe_run(self.workdir, self.record, self.tokenizer, self.process, step, read)
+        stored = describe_run(self.workdir, self.record, self.tokenizer, step, read)
         return language_model(stored, self.record.model, params, self.program.mesh)
 
     def decoded_params(self, state: TrainState) -> Params:

@@ -17,7 +17,7 @@ from dlmjax.core.paths import as_path
 from dlmjax.data.corpora import Report, find_sources, open_corpora
 from dlmjax.data.labels import read_labels
 from dlmjax.data.pipeline import OrderedRows, batch_at
-from dlmjax.data.selection import first_tokens, store_selection
+from dlmjax.data.selection import store_selection
 from dlmjax.data.splits import PrefixSampler
 from dlmjax.data.store import READER_VERSION
 from dlmjax.data.tokenizer_specs import is_trained
@@ -27,13 +27,14 @@ from dlmjax.processes import Process
 from dlmjax.processes.choice import Absent
 from dlmjax.storage.finding import FindModel, shared_model
 from dlmjax.storage.lora_base import inherited_base, refer_to
+from dlmjax.storage.stored_process import store_process
 from dlmjax.storage.workdir.checkpoints import saved_steps
 from dlmjax.storage.workdir.record import RunRecord, check_unused, is_workdir, read_record
 from dlmjax.storage.workdir.sharing import check_shared
-from dlmjax.storage.workdir.stored_process import store_process
 from dlmjax.storage.workdir.wandb_run import check_installed
 from dlmjax.training.setup import build, model_choice, post_training, resume
 from dlmjax.training.setup.budget import with_steps
+from dlmjax.training.setup.describing import describe_model, hub_config_of
 from dlmjax.training.setup.inspection import check_protocol, infer_decoding
 from dlmjax.training.setup.objective_choice import build_objective
 from dlmjax.training.setup.ordering import choose_order
@@ -150,28 +151,24 @@ def set_up(settings: Settings, workdir: UPath, report: Report, own: Own = _NONE_
     if origin:
         for note in compare_parts(origin.workdir, origin.record.own, parts, forking=origin.kind == "fork"):
             report(note)
-    if stored and stored.process and stored.process not in (store_process(process), store_process(Absent())):
-        resume.refuse_changes(workdir, "another process", [f"{stored.process} there, {store_process(process)} here"])
+    if stored:
+        _check_process(workdir, stored, process)
 
     if start.inherited:
         settings = model_choice.with_model_keys(settings, program.model)
-    parent = origin.record if origin else start.source
     base = inherited_base(origin.record, origin.workdir, workdir) if origin else None
     if start.source and settings.init_from:
         base = refer_to(settings.init_from, start.source, program.model, workdir)
     record = RunRecord(
         config=settings.model_dump(mode="json"),
         model=program.model,
-        pattern=pattern,
-        process=store_process(process),
+        description=describe_model(settings, pattern, process, corpora, origin, start),
         own=parts,
-        pairs=is_all_pairs,
         reader=reader,
         base=base,
         tokenizer=tokenizer.fingerprint,
         data=corpora.fingerprint,
         validation=tuple(store_selection(selection, workdir) for selection in corpora.held_out),
-        first_tokens=first_tokens([selection.store for selection in corpora.selections]),
         inherited=start.inherited is not None,
         first_step=pace.first_step,
         first_row=pace.first_row,
@@ -180,7 +177,7 @@ def set_up(settings: Settings, workdir: UPath, report: Report, own: Own = _NONE_
         training=tuple(store_selection(selection, workdir) for selection in corpora.selections),
         names=tuple(corpora.names),
         provenance=settings.provenance,
-        hub_config=dict(parent.hub_config) if parent and parent.hub_config else None,
+        hub_config=hub_config_of(origin, start.source),
     )
     hosts.require_same({"the tokenizer": record.tokenizer, "the data": record.data, "the model": repr(record.model)})
     run = Run(settings, workdir, record, origin, start.source, tokenizer, corpora, order, stream, program, process, own)
@@ -189,6 +186,13 @@ def set_up(settings: Settings, workdir: UPath, report: Report, own: Own = _NONE_
         return run
     rollouts = plan_rollouts(settings, method.sampling, run.model({}, 0), corpora.train, rewards)
     return dataclasses.replace(run, rollouts=rollouts, valid_rewards=valid_rewards)
+
+
+def _check_process(workdir: UPath, stored: RunRecord, process: Process) -> None:
+    before = store_process(stored.description.process)
+    # The first release recorded no provenance, and no process either.
+    if stored.provenance and before not in (store_process(process), store_process(Absent())):
+        resume.refuse_changes(workdir, "another process", [f"{before} there, {store_process(process)} here"])
 
 
 def _refuse_other_data(workdir: UPath, stored: RunRecord, own: Own) -> None:

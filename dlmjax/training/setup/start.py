@@ -23,11 +23,11 @@ from dlmjax.processes import Process
 from dlmjax.processes.choice import implied_process
 from dlmjax.storage.finding import FindModel, shared_model
 from dlmjax.storage.stored_model import StoredModel
+from dlmjax.storage.stored_process import store_process
 from dlmjax.storage.workdir.record import RunRecord, read_record
-from dlmjax.storage.workdir.stored_process import store_process
 from dlmjax.training.setup import resume
-from dlmjax.training.setup.latent import with_inherited_latent
-from dlmjax.training.setup.objective_choice import build_objective
+from dlmjax.training.setup.inheritance import with_inherited_keys
+from dlmjax.training.setup.objective_choice import build_objective, without_unread_keys
 from dlmjax.training.setup.origin import Origin
 from dlmjax.training.setup.own import Own
 from dlmjax.training.setup.post_training import with_reading_keys
@@ -48,6 +48,7 @@ class Start:
 
 def with_reading_settled(settings: Settings, own: Own) -> Settings:
     """Sets the `data` keys that follow from the tasks and from the objective."""
+    settings = without_unread_keys(settings)
     if own.data is None:
         settings = with_fitted_rows(settings)
     return with_reading_keys(settings, build_objective(settings.objective), own)
@@ -58,7 +59,7 @@ def completed_settings(settings: Settings, report: Report, find_model: FindModel
     if settings.fork_from:
         settings = resume.forked_settings(read_record(as_path(settings.fork_from)), settings, report)
     else:
-        settings = with_inherited_latent(settings, find_model)
+        settings = with_inherited_keys(settings, find_model)
     return checked_settings(settings, report)
 
 
@@ -102,4 +103,4 @@ def expected_process(objective: Objective, stored: RunRecord | None = None) -> P
     if objective.process is not None:
         store_process(objective.process)  # One that cannot be recorded is refused now.
         return objective.process
-    return implied_process(objective.pattern or (stored.pattern if stored else None), objective.latent)
+    return implied_process(objective.pattern or (stored.description.pattern if stored else None), objective.latent)
