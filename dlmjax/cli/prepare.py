@@ -34,6 +34,7 @@ def run(args: argparse.Namespace) -> None:
     from dlmjax.data.pieces import ReadOptions
     from dlmjax.data.prepare import prepare
     from dlmjax.data.preview import describe_example, describe_fields, first_document
+    from dlmjax.data.store import read_manifests
     from dlmjax.data.tokenizer_specs import make_tokenizer
     from dlmjax.display.console import Terminal
 
@@ -43,6 +44,8 @@ def run(args: argparse.Namespace) -> None:
     if folder in map(as_path, args.inputs):
         raise UsageError(f"--out {args.out} is an input, whose files the store would then hide. Give another folder.")
     corpus = RawCorpus(args.inputs, ReadOptions(**given(args, READ_OPTIONS)), terminal.say)
+    if folder.is_dir() and any(manifest.turns is None for manifest in read_manifests(folder)):
+        corpus.holdout = 0  # The shards that are there were made with a tokenizer that saw every document.
     with terminal.progress() as show:
         show(None, f"Making the tokenizer {args.tokenizer}")
         tokenizer = make_tokenizer(args.tokenizer, [corpus])

@@ -1,5 +1,6 @@
 """Renders conversations with a tokenizer's chat template, in Jinja's sandbox."""
 
+import bisect
 import datetime
 import json
 import math
@@ -24,6 +25,8 @@ PLAIN_TEMPLATE = (
 
 # Put inside a special token that a user spelt out, so that only the template's own become special ids.
 _BREAK = "\U0010fffd"
+# Put before a message, to find it in a template's output.
+_MARK = "\U0010fffc"
 _UNREAD_FIELDS = ("tool_calls", "reasoning_content")
 _ROLES = {
     "system": "system",
@@ -75,6 +78,35 @@ class ChatFormat:
         else:  # A token spans the boundary, which generation can never produce.
             response = self._encode(self._tokenizer.eos_token + reply)[1:]
         return prompt_ids, response[:-1] if response[-1:] == [self._tokenizer.eos_id] else response
+
+    def user_turns(self, messages: Sequence[Message]) -> list[int]:
+        """Returns where the text of each user's message starts among the tokens of `prompt`, if there are several.
+
+        Leaving out the tokens from the first of these to another keeps the system turn and a whole header.
+        """
+        count = sum(turn["role"] == "user" for turn in messages)
+        if count < 2:
+            return []
+        marked = [
+            {**turn, "content": re.sub(r"^\s*", rf"\g<0>{_MARK}", turn["content"])} if turn["role"] == "user" else turn
+            for turn in messages
+        ]
+        *befores, last = self._render(marked, add_generation_prompt=True).split(_MARK)
+        prompt = self._render(messages, add_generation_prompt=True)
+        if len(befores) != count or "".join([*befores, last]) != prompt:  # The template rewrites messages.
+            return []
+        ends: list[int] = []
+        offset = 0
+        for part in prompt.split(_BREAK):
+            ends += [offset + end for end in self._tokenizer.markup_ends(part)]
+            offset += len(part) + 1
+        starts = []
+        offset = 0
+        for before in befores:
+            # The space before a message may be a part of its first token.
+            starts.append(bisect.bisect_right(ends, offset + len(before.rstrip(" "))))
+            offset += len(before)
+        return starts
 
     def end_of_turn(self) -> tuple[int, ...]:
         """Returns the special token that closes the assistant's turn, if there is one other than EOS."""

@@ -8,22 +8,27 @@ from upath import UPath
 
 from dlmjax.config.settings import DataSettings
 from dlmjax.core.errors import UsageError
-from dlmjax.data.datasets import Source, find_source, open_store
+from dlmjax.data.corpus import RawCorpus
+from dlmjax.data.datasets import Source, find_source, open_store, raw_corpora
+from dlmjax.data.earlier import separates_splits
+from dlmjax.data.files import Pick, one_split, without
+from dlmjax.data.holdout import has_run
 from dlmjax.data.labels import LabelledRows, LabelSet
 from dlmjax.data.memory import MemoryCorpus
 from dlmjax.data.mixture import train_names, valid_names, weights_by_step
 from dlmjax.data.pieces import ReadOptions
 from dlmjax.data.preference_rows import PreferenceRows
 from dlmjax.data.rows import CountedRows, DocumentRows, JoinedRows, PackedRows, Row, RowOptions, Rows, make_rows
-from dlmjax.data.selection import Selection, hold_out
+from dlmjax.data.selection import Selection, StoredSelection, held_out_spans
 from dlmjax.data.sharing import shared_stores
-from dlmjax.data.store import READER_VERSION, digest
-from dlmjax.data.tasks.names import in_split
+from dlmjax.data.store import READER_VERSION, TokenStore, digest
+from dlmjax.data.tasks.names import in_split, validation_of
 from dlmjax.data.tokenizer import Tokenizer
 from dlmjax.parallel import hosts
 
 Options = TypeVar("Options", ReadOptions, RowOptions)
 Report = Callable[[str], None]
+Spans = Sequence[tuple[int, int]]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -64,13 +69,35 @@ class Corpora:
         return digest([tokens, self.labels.by_source[: len(self.train)]]) if self.labels else tokens
 
 
+@dataclasses.dataclass(frozen=True)
+class Precedent:
+    """What the run that is resumed or forked has settled about its data. By default, a new run's: nothing."""
+
+    reader: int = READER_VERSION
+    holdout: float | None = None
+    training: Sequence[StoredSelection] = ()
+    validation: Sequence[StoredSelection] = ()
+
+    def select(self, store: TokenStore, spans: Spans | None = None) -> Selection:
+        known = (part.shortens_chats for part in (*self.training, *self.validation) if part.sha256 == store.sha256)
+        return Selection(store, spans, next(known, separates_splits(self.reader)))
+
+    def held_out(self, store: TokenStore, holdout: float) -> Spans | None:
+        """Returns the spans that were held out of the same tokens, by whatever rule there was then."""
+        known = (part.spans for part in self.validation if part.sha256 == store.sha256 and holdout == self.holdout)
+        return next((spans for spans in known if Selection(store, spans).tokens < store.tokens), None)
+
+
+_NEW_RUN = Precedent()
+
+
 def options_of(kind: type[Options], data: DataSettings) -> Options:
     values: dict[str, Any] = {field.name: getattr(data, field.name) for field in dataclasses.fields(kind)}
     return kind(**values)
 
 
 def find_sources(
-    data: DataSettings, report: Report, train: Any = None, valid: Any = None
+    data: DataSettings, report: Report, train: Any = None, valid: Any = None, reader: int = READER_VERSION
 ) -> tuple[list[Source], list[Source]]:
     """Resolves every path now, so that a wrong one shows before any long work.
 
@@ -85,14 +112,28 @@ def find_sources(
     if data.valid or valid is not None:
         valid_names(data, valid is not None)
     valid_paths = [in_split(path, "valid") for path in data.valid]
-    return _sources(data, data.train, train, "data", report), _sources(data, valid_paths, valid, "valid", report)
+    is_strict = separates_splits(reader)
+    held_out = _sources(data, valid_paths, valid, "valid", report, one_split if is_strict else _all_files)
+    valid_files = [part for corpus in raw_corpora(held_out) for part in corpus.parts if isinstance(part, UPath)]
+    sources = _sources(
+        data, data.train, train, "data", report, without(valid_files, report) if is_strict else _all_files
+    )
+    for corpus in raw_corpora(sources):
+        corpus.holdout = 0 if held_out else data.holdout
+    return sources, held_out
 
 
-def _sources(data: DataSettings, paths: Sequence[str], items: Any, name: str, report: Report) -> list[Source]:
+def _all_files(given: UPath, files: list[UPath]) -> list[UPath]:
+    return files
+
+
+def _sources(
+    data: DataSettings, paths: Sequence[str], items: Any, name: str, report: Report, pick: Pick = one_split
+) -> list[Source]:
     options = options_of(ReadOptions, data)
     if items is not None:
         return [MemoryCorpus(items, name, options, report)]
-    return [find_source(path, options, report) for path in paths]
+    return [find_source(path, options, report, pick) for path in paths]
 
 
 def open_corpora(
@@ -103,27 +144,92 @@ def open_corpora(
     cache: UPath,
     report: Report,
     labels: LabelSet | None = None,
-    reader: int = READER_VERSION,
+    precedent: Precedent = _NEW_RUN,
 ) -> Corpora:
     """Only host 0 reads the sources. The others open the tokens that it has prepared."""
+
+    def stores_of(sources: Sequence[Source]) -> list[TokenStore]:
+        return shared_stores(lambda: [open_store(part, tokenizer, cache, report, precedent.reader) for part in sources])
+
     # Validation files are small, so a fault in one shows before the long work on the others.
-    stores = shared_stores(
-        lambda: [open_store(source, tokenizer, cache, report, reader) for source in (*valid, *train)]
-    )
+    held_out = list(map(precedent.select, stores_of(valid)))
+    stores = stores_of(train)
     names, held_out_names = hosts.from_leader(lambda: _names(data, train, valid))
-    valid_count = len(stores) - len(names)
-    held_out = [Selection(store) for store in stores[:valid_count]]
-    selections = []
-    for store in stores[valid_count:]:
-        kept, held = (Selection(store), None) if valid_count else hold_out(store, data.holdout)
-        selections.append(kept)
-        held_out += [held] if held else []
+    if held_out:
+        selections = list(map(precedent.select, stores))
+        if precedent.holdout is None:
+            hosts.from_leader(lambda: _check_apart(names, stores, held_out, report), patient=True)
+    else:
+        known = [precedent.held_out(store, data.holdout) for store in stores]
+        problems = []
+        for number, spans in enumerate(known):
+            # A task has validation problems of its own, which have no labels.
+            own = [] if spans or labels else stores_of(_validation_problems(data, train[number : number + 1]))
+            problems.append(own[0] if own else None)
+        selections, held_out = _split(stores, known, problems, data.holdout, precedent, report)
+        _check_divided(names, selections)
     train_rows = rows_of(selections, data, tokenizer, "training", report)
     valid_rows = rows_of(held_out, data, tokenizer, "validation", report)
     if labels:
         train_rows = _with_labels(train_rows, labels.by_source[: len(train_rows)], labels)
         valid_rows = _with_labels(valid_rows, labels.by_source[-len(valid_rows) :], labels)
     return Corpora(selections, held_out, train_rows, valid_rows, names, held_out_names, labels)
+
+
+def _validation_problems(data: DataSettings, sources: Sequence[Source]) -> list[RawCorpus]:
+    names = (validation_of(corpus.name, data.holdout) for corpus in raw_corpora(sources))
+    return [RawCorpus([name], options_of(ReadOptions, data)) for name in names if name]
+
+
+def _split(
+    stores: Sequence[TokenStore],
+    known: Sequence[Spans | None],
+    problems: Sequence[TokenStore | None],
+    share: float,
+    precedent: Precedent,
+    report: Report,
+) -> tuple[list[Selection], list[Selection]]:
+    """Returns the training and validation part of each store, some of which have `known` spans or own `problems`."""
+    chosen = known
+    if not all(known):
+        for store in stores:
+            if not store.has_keys:
+                report(
+                    f"Reading {store.folder} to find its duplicates. A store that is prepared anew needs no such pass."
+                )
+        apart = list(filter(None, problems))
+        shares = [0 if own else share for own in problems] + [1] * len(apart)
+        chosen = hosts.from_leader(lambda: held_out_spans([*stores, *apart], shares), patient=True)
+    held = [
+        precedent.select(store, [(start, stop) for start, stop in old or new or ()])
+        for store, old, new in zip(stores, known, chosen, strict=False)
+    ]
+    valid = [precedent.select(own) if own else part for own, part in zip(problems, held, strict=True)]
+    return [part.rest() for part in held], valid
+
+
+def _check_apart(
+    names: Sequence[str], stores: Sequence[TokenStore], held_out: Sequence[Selection], report: Report
+) -> None:
+    """Refuses validation data that is a part of a source. To name a whole source twice is no oversight."""
+    valid = {part.store.sha256: part.store.keys()["record"] for part in held_out if part.store.has_keys}
+    for name, store in zip(names, stores, strict=True):
+        if any(part.store.sha256 == store.sha256 for part in held_out):
+            report(f"Warning: data.valid repeats the training source {name}, so it scores what was trained on.")
+        elif store.has_keys and any(has_run(store.keys()["record"], keys) for keys in valid.values()):
+            raise UsageError(
+                f"The validation data is a part of the training source {name}, and would be trained on. "
+                "Take it out of that source, or unset data.valid to hold out a part of it."
+            )
+
+
+def _check_divided(names: Sequence[str], selections: Sequence[Selection]) -> None:
+    for name, selection in zip(names, selections, strict=True):
+        if selection.tokens < 2:
+            raise UsageError(
+                f"data.train is too small to hold any of it out: nothing of {name} would be left, as copies are held "
+                "out together. Give more data, or set data.valid."
+            )
 
 
 def _names(data: DataSettings, train: Sequence[Source], valid: Sequence[Source]) -> tuple[list[str], list[str]]:
@@ -160,6 +266,8 @@ def rows_of(
 ) -> Sequence[CountedRows]:
     options = options_of(RowOptions, data)
     sources = [rows_for(selection, options, tokenizer.eos_id) for selection in selections]
+    if shortened := sum(rows.shortened for rows in sources):
+        report(f"{shortened:,} {purpose} example(s) lose their oldest exchanges, to fit data.seq_len={data.seq_len}.")
     if overlong := sum(rows.overlong for rows in sources):
         fate = "left out" if data.overlong == "drop" else "truncated"
         report(f"{overlong:,} {purpose} example(s) longer than data.seq_len={data.seq_len} are {fate} (data.overlong).")

@@ -6,7 +6,8 @@ from typing import NamedTuple
 from upath import UPath
 
 from dlmjax.data import grammar, python_corpus, stories, synthetic
-from dlmjax.data.files import find_files, format_of
+from dlmjax.data.files import Pick, find_files, format_of, one_split
+from dlmjax.data.holdout import MAX_SHARE
 from dlmjax.data.pieces import Piece, ReadOptions
 from dlmjax.data.readers import read_file
 from dlmjax.data.tasks import names as tasks
@@ -28,16 +29,19 @@ class RawCorpus:
         inputs: Sequence[str],
         options: ReadOptions | None = None,
         report: Callable[[str], None] = lambda line: None,
+        pick: Pick = one_split,
     ) -> None:
         self.name = ", ".join(inputs)
         self.options = options or ReadOptions()
         generated = {given: _generated(given) for given in inputs}
-        files = find_files([given for given in inputs if generated[given] is None], report)
+        files = find_files([given for given in inputs if generated[given] is None], report, pick)
         if self.options.format is None:
             for file in files:
                 format_of(file)  # Refuse now, and not after hours on the files before it.
         self.parts: list[UPath | Generated] = [*filter(None, generated.values()), *files]
         self.is_synthetic = all(synthetic.is_synthetic(given) or tasks.is_task(given) for given in inputs)
+        self.holdout = MAX_SHARE
+        """The share that a tokenizer must not be trained on. Until a run says, it is the most that one may hold out."""
 
     def stamps(self) -> list[str]:
         """Describes each file by name, size and time, so that a change shows without reading it."""
@@ -63,19 +67,18 @@ class RawCorpus:
                 yield piece
             document += piece.ends_document
 
-    def sample(self, characters: int) -> Iterator[str]:
-        """Yields at most about `characters` of text, from the beginnings of files across the corpus."""
+    def sample(self, characters: int) -> Iterator[Piece]:
+        """Yields at most about `characters` of `Piece.new_texts`, from the beginnings of files across the corpus."""
         parts = self.parts[:: -(-len(self.parts) // 4096)]
         for done, part in enumerate(parts):
             # What a short file leaves unused passes to the files after it.
             floor = characters - characters // (len(parts) - done)
             for piece in self._read(part):
-                last_turn = piece.earlier_turns[-1]["content"] if piece.earlier_turns else ""
-                for text in filter(None, (piece.system, piece.prompt, last_turn, piece.text, piece.rejected)):
-                    characters -= len(text)
-                    yield text
+                characters -= sum(map(len, piece.new_texts))
                 if characters <= floor:
+                    yield piece._replace(ends_document=True)
                     break
+                yield piece
 
     def _read(self, part: UPath | Generated, on_skip: OnSkip = lambda fault: None) -> Iterator[Piece]:
         for item in part.read() if isinstance(part, Generated) else read_file(part, self.options):

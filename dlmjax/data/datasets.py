@@ -7,6 +7,7 @@ from upath import UPath
 from dlmjax.core.errors import UsageError
 from dlmjax.core.paths import as_path
 from dlmjax.data.corpus import RawCorpus
+from dlmjax.data.files import Pick, one_split
 from dlmjax.data.pieces import ReadOptions
 from dlmjax.data.prepare import inputs_of, prepare, stamp_of
 from dlmjax.data.store import READER_VERSION, TokenStore, is_store, read_manifests
@@ -15,10 +16,10 @@ from dlmjax.data.tokenizer import Tokenizer
 Source = RawCorpus | TokenStore
 
 
-def find_source(location: str, options: ReadOptions, report: Callable[[str], None]) -> Source:
+def find_source(location: str, options: ReadOptions, report: Callable[[str], None], pick: Pick = one_split) -> Source:
     """Resolves a prepared folder, or raw files, a folder or a glob. It reads no corpus yet."""
     path = as_path(location)
-    return TokenStore(path) if is_store(path) else RawCorpus([location], options, report)
+    return TokenStore(path) if is_store(path) else RawCorpus([location], options, report, pick)
 
 
 def raw_corpora(sources: Sequence[Source]) -> list[RawCorpus]:
@@ -39,10 +40,10 @@ def open_store(
                 "prepare them again with the model's tokenizer, or for a new run leave data.tokenizer unset."
             )
         return source
-    earlier = _earlier_store(source, tokenizer, cache, reader, report) if reader < READER_VERSION else None
+    earlier = _earlier_store(source, tokenizer, cache, reader, report) if reader == 1 else None
     if earlier:
         return earlier
-    folder = cache / f"{stamp_of(source, tokenizer)[:16]}-{READER_VERSION}"
+    folder = cache / f"{stamp_of(source, tokenizer)[:16]}-{max(reader, 2)}"
     if not folder.exists():
         report(f"Tokenizing {source.name}")
     manifest = prepare(source, folder, tokenizer)

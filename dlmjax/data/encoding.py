@@ -11,8 +11,9 @@ from dlmjax.core.errors import UsageError
 from dlmjax.data.chat import TRAINING_DATE, ChatFormat
 from dlmjax.data.corpus import OnSkip, RawCorpus
 from dlmjax.data.fields import Fields
+from dlmjax.data.holdout import KeyTally
 from dlmjax.data.pieces import Piece
-from dlmjax.data.store import INDEX_DTYPE
+from dlmjax.data.store import INDEX_DTYPE, TURNS_DTYPE
 from dlmjax.data.text import BadRecord
 from dlmjax.data.tokenizer import Tokenizer
 
@@ -23,6 +24,8 @@ _GROUP_PIECES = 4096
 class Encoded(NamedTuple):
     tokens: np.ndarray
     documents: np.ndarray
+    keys: np.ndarray
+    turns: np.ndarray
     pairs: bool
     preferences: bool
     fields: Iterable[Fields]
@@ -31,6 +34,7 @@ class Encoded(NamedTuple):
 def encode_pieces(corpus: RawCorpus, pieces: Iterable[Piece], tokenizer: Tokenizer, skip: OnSkip) -> Iterator[Encoded]:
     eos = np.array([tokenizer.eos_id])
     written = 0
+    tally = KeyTally()
     chat = functools.cache(lambda: ChatFormat(tokenizer, TRAINING_DATE))
     places_by_kind: dict[bool, str] = {}
     places_by_preference: dict[bool, str] = {}
@@ -56,7 +60,11 @@ def encode_pieces(corpus: RawCorpus, pieces: Iterable[Piece], tokenizer: Tokeniz
             encoded = zip(group, itertools.repeat(eos[:0]), tokenizer.encode_batch([piece.text for piece in group]))
         parts = [eos[:0]]
         index = []
+        turns = []
         for piece, prompt, text in encoded:
+            tally.add(piece)
+            if piece.earlier_turns:
+                turns += [written + start for start in chat().user_turns(piece.earlier_turns)]
             parts += [prompt, text]
             written += len(prompt) + len(text)
             if piece.ends_document:
@@ -66,7 +74,8 @@ def encode_pieces(corpus: RawCorpus, pieces: Iterable[Piece], tokenizer: Tokeniz
         # Records with the same fields share one object.
         fields = {id(piece.fields): piece.fields for piece in group if piece.fields}
         preferences = True in places_by_preference
-        yield Encoded(np.concatenate(parts), np.array(index, INDEX_DTYPE), pairs, preferences, fields.values())
+        arrays = np.concatenate(parts), np.array(index, INDEX_DTYPE), tally.take(), np.array(turns, TURNS_DTYPE)
+        yield Encoded(*arrays, pairs, preferences, fields.values())
 
 
 def _encode_examples(

@@ -4,6 +4,7 @@ import bz2
 import contextlib
 import gzip
 import lzma
+import os
 import re
 import sys
 import zlib
@@ -21,6 +22,9 @@ else:
     from backports import zstd
 
 Format = Literal["text", "jsonl", "csv", "parquet", "arrow", "fasta"]
+
+Pick = Callable[[UPath, list[UPath]], list[UPath]]
+"""Takes a file, folder or glob and the files that it stands for, and returns those to read."""
 
 DAMAGED_STREAM = (EOFError, gzip.BadGzipFile, zlib.error, lzma.LZMAError, zstd.ZstdError)
 
@@ -45,6 +49,12 @@ _COMPRESSION_SUFFIX = re.compile(r"\.(gz|zst|zstd|bz2|xz)$")
 _OWN_FILE = re.compile(r"/(run\.json|shard-\d+-of-\d+\.tokens)$")
 # What `datasets` keeps beside a data set's rows.
 _DATASET_EXTRA = re.compile(r"(state|dataset_info|dataset_dict)\.json|cache-.*\.arrow")
+_SPLITS = {
+    **dict.fromkeys(("train", "training", "trainset"), "train"),
+    **dict.fromkeys(("valid", "validation", "val", "dev", "devset", "eval", "heldout", "holdout"), "valid"),
+    **dict.fromkeys(("test", "testing", "testset"), "test"),
+}
+_SPLIT_WORD = re.compile(f"(?<![a-z])({'|'.join(_SPLITS)})(?![a-z])")
 _DECOMPRESSORS: dict[bytes, Callable[[Any], Any]] = {
     rb"\x1f\x8b": gzip.open,
     rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18": zstd.open,
@@ -53,7 +63,53 @@ _DECOMPRESSORS: dict[bytes, Callable[[Any], Any]] = {
 }
 
 
-def find_files(inputs: Sequence[str], report: Callable[[str], None] = lambda line: None) -> list[UPath]:
+def one_split(given: UPath, files: list[UPath]) -> list[UPath]:
+    """Refuses files whose names say that they are of several splits.
+
+    A glob is the way to read names that only look so, and is refused only if they begin alike up to the split.
+    """
+    is_folder = given.is_dir()
+    root = os.path.commonprefix([str(file) for file in files]).rpartition("/")[0]  # noqa: RUF071
+    found: dict[str, dict[str, UPath]] = {}
+    for file in files:
+        name = str(file)[len(root) :].lower()
+        word = _SPLIT_WORD.search(name)
+        if word and _suffix(file) not in _OTHER_TEXT_SUFFIXES:  # Source code has both train.py and test.py.
+            found.setdefault("" if is_folder else name[: word.start()], {}).setdefault(_SPLITS[word[1]], file)
+    for splits in found.values():
+        if len(splits) > 1:
+            listed = ", ".join(f"{split} ({str(file)[len(root) + 1 :]})" for split, file in splits.items())
+            example = splits.get("train") or splits["valid"]
+            raise UsageError(
+                f"{given} mixes the splits {listed}, which would be read as one. "
+                f"Name the files of one split, with a glob or as in {example}."
+            )
+    return files
+
+
+def without(left_out: Sequence[UPath], report: Callable[[str], None]) -> Pick:
+    """Leaves the validation files out of a training folder or glob, by whatever path or link they were named."""
+    places = set(map(_place, left_out))
+
+    def pick(given: UPath, files: list[UPath]) -> list[UPath]:
+        kept = [file for file in files if _place(file) not in places] if places and not given.is_file() else files
+        if not kept:
+            raise UsageError(f"Every file of {given} is in data.valid. Unset that to hold out a part of them.")
+        if len(kept) < len(files):
+            report(f"Not training on the {len(files) - len(kept)} file(s) of {given} that data.valid names.")
+        return one_split(given, kept)
+
+    return pick
+
+
+def _place(file: UPath) -> str:
+    """A file and its compressed copy have the same."""
+    return _COMPRESSION_SUFFIX.sub("", os.path.realpath(file.path) if is_local(file) else str(file))
+
+
+def find_files(
+    inputs: Sequence[str], report: Callable[[str], None] = lambda line: None, pick: Pick = one_split
+) -> list[UPath]:
     """Expands files, folders and globs, in the order given and sorted by name within each."""
     found: dict[str, UPath] = {}
     for given in inputs:
@@ -72,7 +128,7 @@ def find_files(inputs: Sequence[str], report: Callable[[str], None] = lambda lin
             raise UsageError(f"{given} is a pipe or a device, and a corpus may be read twice. Save it to a file.")
         else:
             raise UsageError(f"{given} does not exist. Give a file, a folder or a glob.")
-        found.update((str(file), file) for file in sorted(files, key=str))
+        found.update((str(file), file) for file in pick(path, sorted(files, key=str)))
     for name, file in found.items():
         if is_local(file) and not file.is_file():
             raise UsageError(f"{file} is a broken link, or no plain file. Fetch it again, or leave it out.")

@@ -105,8 +105,8 @@ class MemoryCorpus(RawCorpus):
 
 
 def _content(piece: Piece) -> tuple[Any, ...]:
-    """Records from before there were preferences keep their hash."""
-    content = piece._replace(place="", record=None, fields=None)
+    """Leaves out the keys, which follow from the rest. Records from before there were preferences keep their hash."""
+    content = piece._replace(place="", record=None, fields=None)[:-1]
     return content[:-1] if piece.rejected is None else content
 
 

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import hashlib
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, Literal, NamedTuple
@@ -76,6 +77,29 @@ class Piece(NamedTuple):
     fields: Fields | None = None
     rejected: str | None = None
     """Set for a preference, whose `text` is the chosen answer."""
+    given_keys: tuple[int, int] | None = None
+    """Set where the piece's own text does not tell its `keys`."""
+
+    @property
+    def keys(self) -> tuple[int, int]:
+        """Hashes of its prompt and of its whole record, by which it is held out. A text goes by its first piece."""
+        if self.given_keys:
+            return self.given_keys
+        if not self.prompt and self.rejected is None:
+            return (key_of(self.text),) * 2
+        return record_keys([{"role": "user", "content": self.prompt or ""}], self.text, self.rejected or "")
+
+    @property
+    def size(self) -> int:
+        """The bytes of its prompt and answers."""
+        turns = [turn["content"] for turn in self.earlier_turns or ()]
+        return len(_utf8("".join([self.system, self.prompt or "", *turns, self.text, self.rejected or ""])))
+
+    @property
+    def new_texts(self) -> list[str]:
+        """Its texts, less the turns that a chat's earlier answers had too."""
+        last_turn = self.earlier_turns[-1]["content"] if self.earlier_turns else ""
+        return list(filter(None, (self.system, self.prompt, last_turn, self.text, self.rejected)))
 
     @property
     def is_prompt_alone(self) -> bool:
@@ -84,6 +108,22 @@ class Piece(NamedTuple):
     @property
     def is_example(self) -> bool:
         return self.prompt is not None or self.earlier_turns is not None
+
+
+def key_of(*texts: str) -> int:
+    joined = "\0".join(filter(None, map(str.strip, texts)))
+    return int.from_bytes(hashlib.sha256(_utf8(joined)).digest()[:8])
+
+
+def record_keys(turns: Sequence[Message], *answers: str) -> tuple[int, int]:
+    """A chat's prompt is its user's first message, so its answers, and chats that branch from it, stay together."""
+    record = key_of(*(turn["content"] for turn in turns if turn["role"] != "system"), *answers)
+    opening = next((turn["content"] for turn in turns if turn["role"] == "user"), "")
+    return key_of(opening) if opening.strip() else record, record
+
+
+def _utf8(text: str) -> bytes:
+    return text.encode(errors="surrogatepass")
 
 
 def cut_document(chunks: Iterable[str]) -> Iterator[Piece]:

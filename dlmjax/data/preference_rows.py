@@ -5,8 +5,8 @@ from typing import Self
 
 import numpy as np
 
-from dlmjax.data.rows import Row, RowOptions, check_overlong, lost_tokens, padded_row
-from dlmjax.data.selection import Selection
+from dlmjax.data.rows import Gaps, Row, RowOptions, check_overlong, history_gaps, lost_tokens, padded_row
+from dlmjax.data.selection import Documents, Selection
 
 _TOKENS_A_READ = 1 << 24
 
@@ -26,10 +26,15 @@ class PreferenceRows:
         ends = _places_of(eos_id, selection) + 1
         chosen = ends[np.searchsorted(ends, starts + prompts, "right")] - starts - prompts
         rejected = lengths - prompts - chosen
-        sizes = prompts + np.maximum(chosen, rejected)
+        longer = np.maximum(chosen, rejected)
+        gaps = history_gaps(selection, Documents(starts, prompts + longer, prompts), options)
+        prompts = prompts - gaps.sizes
+        sizes = prompts + longer
         check_overlong(sizes, options)
         self.overlong = int(np.sum(sizes > options.seq_len))
         is_kept = (sizes <= options.seq_len) | (options.overlong == "truncate")
+        self._gaps = Gaps(gaps.starts[is_kept], gaps.sizes[is_kept])
+        self.shortened = int(np.count_nonzero(self._gaps.sizes))
         lost = lost_tokens(sizes, prompts, options.seq_len)
         self._documents = np.stack([starts + lost, prompts - lost, chosen, rejected], axis=1)[is_kept]
         self.tokens = int(np.minimum(prompts - lost + chosen, options.seq_len)[is_kept].sum())
@@ -53,7 +58,7 @@ class PreferenceRows:
 
     def __getitem__(self, index: int) -> Row:
         _, prompt_length, chosen_length, _ = self._documents[index].tolist()
-        read = self._selection.read(*self.span(index))
+        read = self._gaps.read(self._selection, index, *self.span(index))
         prompt, chosen, rejected = np.split(read, [prompt_length, prompt_length + chosen_length])
         row = self._row(prompt, chosen)
         return row._replace(rejected=self._row(prompt, rejected)) if self._has_rejected else row

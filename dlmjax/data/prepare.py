@@ -69,17 +69,17 @@ def prepare(
         reader=READER_VERSION,
     )
     finished = _find_finished(folder, manifest)
-    if finished and finished.reader == READER_VERSION:
+    if finished and not finished.may_be_misread:
         return finished
     # Runs that share a cache may come here together. The second waits, and then finds the shard written.
     with locked(folder / f".shard-{shard}.lock", wait=True):
         finished = _find_finished(folder, manifest)
         if finished is None:
             return _write(corpus, folder, tokenizer, manifest, progress)
-        if finished.reader == READER_VERSION:
+        if not finished.may_be_misread:
             return finished
         # An earlier reader's shard is kept only if it was right. A run may depend on it, so it is never replaced.
-        manifest = _tokenize(corpus, tokenizer, manifest, lambda tokens, index: None, progress)
+        manifest = _tokenize(corpus, tokenizer, manifest, lambda suffix, data: None, progress)
         if manifest.sha256 != finished.sha256:
             raise UsageError(f"{folder} was made by an earlier dlmjax, which misread {corpus.name}. {_FIX}")
         return manifest
@@ -88,20 +88,15 @@ def prepare(
 def _write(
     corpus: RawCorpus, folder: UPath, tokenizer: Tokenizer, manifest: Manifest, progress: Callable[[int, int], None]
 ) -> Manifest:
-    token_file, index_file, manifest_file = (
-        shard_file(folder, manifest.shard, manifest.shards, suffix) for suffix in ("tokens", "index", "json")
-    )
+    suffixes = ("tokens", "index", "keys", "turns")
+    *files, manifest_file = (shard_file(folder, manifest.shard, manifest.shards, end) for end in (*suffixes, "json"))
     manifest_file.unlink(missing_ok=True)  # That of a shard whose files are damaged.
-    with _removed_on_failure(token_file, index_file):
-        with token_file.open("wb") as token_sink, index_file.open("wb") as index_sink:
-
-            def write(tokens: bytes, index: bytes) -> None:
-                token_sink.write(tokens)
-                index_sink.write(index)
-
-            manifest = _tokenize(corpus, tokenizer, manifest, write, progress)
+    with _removed_on_failure(*files):
+        with contextlib.ExitStack() as stack:
+            sinks = {suffix: stack.enter_context(file.open("wb")) for suffix, file in zip(suffixes, files, strict=True)}
+            manifest = _tokenize(corpus, tokenizer, manifest, lambda suffix, data: sinks[suffix].write(data), progress)
             if is_local(folder):  # The manifest vouches for these, so it must not reach the disk before them.
-                for sink in (token_sink, index_sink):
+                for sink in sinks.values():
                     sink.flush()
                     os.fsync(sink.fileno())
         if not all((folder / name).exists() for name in ("tokenizer.json", "tokenizer_config.json")):
@@ -114,15 +109,16 @@ def _tokenize(
     corpus: RawCorpus,
     tokenizer: Tokenizer,
     manifest: Manifest,
-    write: Callable[[bytes, bytes], None],
+    write: Callable[[str, bytes], object],
     progress: Callable[[int, int], None],
 ) -> Manifest:
-    """Hands a shard's tokens and index to `write`, and returns its manifest filled in."""
+    """Hands the bytes of each of a shard's files to `write`, and returns its manifest filled in."""
     token_hash = hashlib.sha256()
     index_hash = hashlib.sha256()
     stamps = corpus.stamps()
     documents = 0
     tokens = 0
+    turns = 0
     pairs = False
     preferences = False
     skipped = 0
@@ -140,11 +136,15 @@ def _tokenize(
     for encoded in encode_pieces(corpus, corpus.pieces(manifest.shard, manifest.shards, skip), tokenizer, skip):
         token_bytes = encoded.tokens.astype(manifest.dtype).tobytes()
         index_bytes = encoded.documents.tobytes()
-        write(token_bytes, index_bytes)
+        write("tokens", token_bytes)
+        write("index", index_bytes)
+        write("keys", encoded.keys.tobytes())
+        write("turns", encoded.turns.tobytes())
         token_hash.update(token_bytes)
         index_hash.update(index_bytes)
         documents += len(encoded.documents)
         tokens += len(encoded.tokens)
+        turns += len(encoded.turns)
         pairs = encoded.pairs
         preferences = encoded.preferences
         for fields in encoded.fields:
@@ -159,6 +159,7 @@ def _tokenize(
         manifest,
         documents=documents,
         tokens=tokens,
+        turns=turns,
         pairs=pairs,
         preferences=preferences,
         sha256=digest([token_hash.hexdigest(), index_hash.hexdigest()]),

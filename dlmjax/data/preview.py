@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 from upath import UPath
 
-from dlmjax.data.store import INDEX_DTYPE, READER_VERSION, Manifest, shard_file
+from dlmjax.data.store import INDEX_DTYPE, Manifest, shard_file
 from dlmjax.data.tokenizer import Tokenizer
 
 _SHOWN_CHARACTERS = 300
@@ -14,7 +14,7 @@ _TEXT_TOKENS = 1000
 
 def describe_fields(manifests: Sequence[Manifest]) -> list[str]:
     """Returns one line, or none for data that has no fields."""
-    if any(manifest.reader < READER_VERSION for manifest in manifests):
+    if any(manifest.may_be_misread for manifest in manifests):
         return [
             "Note: an earlier dlmjax prepared these tokens. It could leave out an input, context or system field, "
             "so check the first example."

@@ -6,7 +6,7 @@ from typing import Any
 from dlmjax.data.chat import Message, checked_messages, is_chat, with_history
 from dlmjax.data.fields import optional_field, pair_field, response_field, string_field
 from dlmjax.data.json_records import Placed
-from dlmjax.data.pieces import Piece, ReadOptions, cut_document
+from dlmjax.data.pieces import Piece, ReadOptions, cut_document, record_keys
 from dlmjax.data.preferences import read_preference
 from dlmjax.data.text import BadRecord
 
@@ -64,9 +64,10 @@ def _read_record(record: Mapping[str, Any], place: str, options: ReadOptions) ->
     if not answers:
         raise BadRecord(f"{place}: no turn of the conversation is an answer with the role 'assistant'.")
     contents = _within_limits([string_field(turn, "content", place) for turn in turns], place)
+    keys = record_keys(turns)
     for index in answers:
         earlier = with_history(turns[:index], options.chat_history)
-        yield Piece(contents[index], earlier_turns=earlier, place=place, record=labels, fields=fields)
+        yield Piece(contents[index], earlier_turns=earlier, place=place, record=labels, fields=fields, given_keys=keys)
 
 
 def _with_prompt(
@@ -85,7 +86,9 @@ def _with_prompt(
     last = {**last, "content": _with_context(last["content"], record, roles, place)}
     turns = _with_system([*earlier, last], system)
     _within_limits([*(string_field(turn, "content", place) for turn in turns), *answers], place)
-    return piece._replace(earlier_turns=with_history(turns, options.chat_history))
+    return piece._replace(
+        earlier_turns=with_history(turns, options.chat_history), given_keys=record_keys(turns, *answers)
+    )
 
 
 def _pair_as_turns(

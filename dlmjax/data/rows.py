@@ -8,7 +8,9 @@ import numpy as np
 
 from dlmjax.core.errors import UsageError
 from dlmjax.core.types import Labels
-from dlmjax.data.selection import Selection
+from dlmjax.data.selection import Documents, Selection
+
+_ANSWER_TOKENS = 128
 
 
 @dataclasses.dataclass(frozen=True)
@@ -51,10 +53,42 @@ class CountedRows(Rows, Protocol):
         """Returns where a row's tokens start and stop in the selection's stream, before any truncation."""
 
 
+class Gaps(NamedTuple):
+    """The tokens that each document's prompt goes without, as places in a selection's stream."""
+
+    starts: np.ndarray
+    sizes: np.ndarray
+
+    def read(self, selection: Selection, document: int, start: int, stop: int) -> np.ndarray:
+        """Reads a document as if the stream closed up over its gap."""
+        size = int(self.sizes[document])
+        if not size:
+            return selection.read(start, stop)
+        gap = min(max(start, int(self.starts[document])), stop)
+        spans = (start, gap), (gap + size, stop + size)
+        return np.concatenate([selection.read(low, high) for low, high in spans if low < high])
+
+
+def history_gaps(selection: Selection, documents: Documents, options: RowOptions) -> Gaps:
+    """Finds the fewest of its oldest exchanges that a chat must lose to fit a row. Its last message always stays."""
+    starts, lengths, prompt_lengths = documents
+    turns = selection.turns()
+    if not len(turns) or options.overlong == "error":
+        nothing = np.broadcast_to(0, starts.shape)
+        return Gaps(nothing, nothing)
+    # A prompt that comes without an answer needs room for one, as much as `dlmjax chat` leaves.
+    room = np.where(lengths - prompt_lengths == 1, min(_ANSWER_TOKENS, options.seq_len // 3), 0)
+    first = np.minimum(np.searchsorted(turns, starts), len(turns) - 1)
+    last = np.searchsorted(turns, starts + prompt_lengths) - 1
+    kept = np.minimum(np.searchsorted(turns, turns[first] + lengths + room - options.seq_len), last)
+    return Gaps(turns[first], np.where(kept > first, turns[kept] - turns[first], 0))
+
+
 class PackedRows:
     """Consecutive windows of the stream. A piece that a window cuts counts as a document."""
 
     overlong = 0
+    shortened = 0
 
     def __init__(self, selection: Selection, options: RowOptions, eos_id: int) -> None:
         self._selection = selection
@@ -89,13 +123,16 @@ class DocumentRows:
         self._selection = selection
         self._options = options
         self._eos_id = eos_id
-        self._documents = selection.documents()
+        starts, lengths, prompt_lengths = documents = selection.documents()
+        self._gaps = history_gaps(selection, documents, options)
+        self._documents = Documents(starts, lengths - self._gaps.sizes, prompt_lengths - self._gaps.sizes)
         self.store_documents = selection.store.documents
         rows = -(-self._documents.lengths // options.seq_len)
         self.overlong = int(np.sum(rows > 1)) if selection.store.pairs else 0
         if self.overlong:
             check_overlong(self._documents.lengths, options)
             rows[rows > 1] = options.overlong == "truncate"
+        self.shortened = int(np.count_nonzero(self._gaps.sizes[rows > 0]))
         self.tokens = int(np.minimum(self._documents.lengths, rows * options.seq_len).sum())
         self._first_rows = np.concatenate([[0], np.cumsum(rows)])
 
@@ -133,7 +170,7 @@ class DocumentRows:
         if self._selection.store.pairs and size > length:
             skipped = int(lost_tokens(size, prompt_length, length))
             prompt_length -= skipped
-        read = self._selection.read(start + skipped, start + min(size, skipped + length))
+        read = self._gaps.read(self._selection, int(document), start + skipped, start + min(size, skipped + length))
         return padded_row(read, prompt_length, self._options, self._eos_id)
 
 

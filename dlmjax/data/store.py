@@ -15,20 +15,22 @@ from upath import UPath
 
 from dlmjax.core.errors import UsageError
 from dlmjax.core.paths import is_local, read_json
+from dlmjax.data.holdout import KEYS_DTYPE
 from dlmjax.data.tokenizer import Tokenizer
 from dlmjax.data.tokenizer_specs import read_tokenizer
 
 FORMAT_VERSION = 1
-READER_VERSION = 2
-"""Goes up when the same file and options may give other documents."""
+READER_VERSION = 3
+"""Goes up when the same files and options may give other documents or rows. `earlier.py` knows the earlier ones."""
 INDEX_DTYPE = np.dtype([("end", "<i8"), ("prompt_length", "<i8")])
+TURNS_DTYPE = np.dtype("<i8")
 
 REQUESTS_AT_ONCE = 32
 """To a bucket, each of whose answers takes some 50 ms."""
 
 _SMALL_STORE_BYTES = 2**28
 _FETCHING = threading.Lock()
-_SHARD_FILE = re.compile(r"shard-\d+-of-\d+\.(json|tokens|index)")
+_SHARD_FILE = re.compile(r"shard-\d+-of-\d+\.(json|tokens|index|keys|turns)")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -59,6 +61,13 @@ class Manifest:
     fields_left: list[str] = dataclasses.field(default_factory=list)
     preferences: bool = False
     """Each document is a prompt, the chosen answer, an EOS, and the rejected answer."""
+    turns: int | None = None
+    """The entries of its `turns` file. None for a shard from before there were `keys` and `turns` files."""
+
+    @property
+    def may_be_misread(self) -> bool:
+        """The first reader could drop fields and rows."""
+        return self.reader == 1
 
     @property
     def skipped_note(self) -> str:
@@ -67,6 +76,8 @@ class Manifest:
     def files_of_wrong_size(self, folder: UPath) -> list[tuple[UPath, int]]:
         """Lists each with the size that it should have."""
         sizes = {"tokens": self.tokens * np.dtype(self.dtype).itemsize, "index": self.documents * INDEX_DTYPE.itemsize}
+        if self.turns is not None:
+            sizes |= {"keys": self.documents * KEYS_DTYPE.itemsize, "turns": self.turns * TURNS_DTYPE.itemsize}
         files = ((shard_file(folder, self.shard, self.shards, suffix), size) for suffix, size in sizes.items())
         return [(file, size) for file, size in files if not file.is_file() or file.stat().st_size != size]
 
@@ -105,6 +116,7 @@ class TokenStore:
         self._check_whole()
         self.pairs = any(manifest.pairs for manifest in self.manifests)
         self.preferences = any(manifest.preferences for manifest in self.manifests)
+        self.has_keys = all(manifest.turns is not None for manifest in self.manifests)
         self._token_starts = np.cumsum([0, *(manifest.tokens for manifest in self.manifests)])
         self._document_starts = np.cumsum([0, *(manifest.documents for manifest in self.manifests)])
         self.tokens = int(self._token_starts[-1])
@@ -141,6 +153,23 @@ class TokenStore:
             parts.append(self._read(shard, "index", INDEX_DTYPE, low, high).copy())
             parts[-1]["end"] += self._token_starts[shard]
         return np.concatenate(parts)
+
+    def keys(self) -> np.ndarray:
+        """Returns each document's row of `KEYS_DTYPE`, if the store `has_keys`."""
+
+        def read(manifest: Manifest) -> np.ndarray:
+            return self._read(manifest.shard, "keys", KEYS_DTYPE, 0, manifest.documents)
+
+        return np.concatenate(_for_each(read, [part for part in self.manifests if part.documents], self.folder))
+
+    def turns(self) -> np.ndarray:
+        """Returns where in the stream each user's message starts, in the prompts that have several."""
+        parts = [
+            start + self._read(manifest.shard, "turns", TURNS_DTYPE, 0, manifest.turns)
+            for start, manifest in zip(self._token_starts, self.manifests, strict=False)
+            if manifest.turns
+        ]
+        return np.concatenate([np.zeros(0, TURNS_DTYPE), *parts])
 
     def document_start(self, document: int) -> int:
         return int(self.index(document - 1, document)["end"][0]) if document else 0

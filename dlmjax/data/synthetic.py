@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from dlmjax.core.errors import UsageError, suggestion
-from dlmjax.data.pieces import Piece
+from dlmjax.data.pieces import Piece, key_of
 from dlmjax.models.sources import ExactSource, HiddenMarkov, Markov, Recall
 
 _PREFIX = "synthetic:"
@@ -26,10 +26,13 @@ class SyntheticCorpus:
     def read(self) -> Iterator[Piece]:
         """Yields pairs with no prompt, so that each takes a row of its own: a cut piece has no exact answer."""
         rng = np.random.default_rng(self.draw)
+        name = f"{self.source} {self.draw}"
         letters = np.frombuffer(self.source.alphabet.encode(), np.uint8)
         for done in range(0, self.documents, _GROUP):
-            for document in letters[self.source.sample(rng, _GROUP)][: self.documents - done]:
-                yield Piece(document.tobytes().decode(), prompt="")
+            for number, document in enumerate(letters[self.source.sample(rng, _GROUP)][: self.documents - done], done):
+                # Equal draws are no copies. To hold them out together would change the source's distribution.
+                key = key_of(name, str(number))
+                yield Piece(document.tobytes().decode(), prompt="", given_keys=(key, key))
 
 
 def is_synthetic(name: str) -> bool:

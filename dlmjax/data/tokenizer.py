@@ -91,6 +91,10 @@ class Tokenizer:
         """Encodes a template's output, in which a special token's spelling is that token."""
         return self._markup_backend.encode(text, add_special_tokens=False).ids
 
+    def markup_ends(self, text: str) -> list[int]:
+        """Returns where in the text each token of `encode_markup` ends."""
+        return [end for _, end in self._markup_backend.encode(text, add_special_tokens=False).offsets]
+
     def decode(self, ids: Sequence[int]) -> str:
         return self._backend.decode([int(token) for token in ids], skip_special_tokens=False)
 

@@ -1,15 +1,18 @@
 """Makes the tokenizer that a user names: `bytes`, `bpe:N`, `protein`, a tokenizer.json, a folder or a hub id."""
 
 import itertools
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
+import numpy as np
 import tokenizers
 from upath import UPath
 
 from dlmjax.core.errors import UsageError, is_outage
 from dlmjax.core.paths import as_path, download, is_hub_id, read_json_object
 from dlmjax.data.corpus import RawCorpus
+from dlmjax.data.holdout import Candidates, KeyTally, choose_holdout
+from dlmjax.data.pieces import Piece
 from dlmjax.data.tokenizer import EOS, MASK, RESIDUES, Tokenizer
 from dlmjax.data.vocabularies import byte_level, from_vocabulary, has_vocabulary
 
@@ -31,7 +34,7 @@ _KINDS = "bytes, bpe:N, protein, a tokenizer.json, a folder that holds one, or a
 
 
 def make_tokenizer(spec: str, corpora: Sequence[RawCorpus] = ()) -> Tokenizer:
-    """Returns the tokenizer that `spec` names. `bpe:N` is trained on a sample of `corpora`."""
+    """Returns the tokenizer that `spec` names. `bpe:N` is trained on a sample of `corpora`, less their `holdout`."""
     if spec == "bytes":
         return byte_tokenizer()
     if spec == "protein":
@@ -44,14 +47,43 @@ def make_tokenizer(spec: str, corpora: Sequence[RawCorpus] = ()) -> Tokenizer:
             )
         if corpora and all(corpus.is_synthetic for corpus in corpora):
             return byte_tokenizer()  # Exact conditionals and tasks need one token a symbol.
-        samples = (corpus.sample(BPE_SAMPLE_CHARACTERS // len(corpora)) for corpus in corpora)
-        return train_bpe(itertools.chain.from_iterable(samples), int(size))
+        return train_bpe(_training_texts(corpora), int(size))
     path = as_path(spec)
     if path.exists():
         return read_tokenizer(path)
     if spec.endswith(".json") or not is_hub_id(spec):
         raise UsageError(f"The tokenizer {spec} does not exist. Give {_KINDS}.")
     return read_tokenizer(download(spec, TOKENIZER_FILES, f"Give {_KINDS}."))
+
+
+def _training_texts(corpora: Sequence[RawCorpus]) -> Iterator[str]:
+    """Yields a sample of the corpora, with nothing in it that validation will hold out."""
+    characters = BPE_SAMPLE_CHARACTERS // max(1, len(corpora))
+    samples = [_survey(corpus.sample(characters), corpus.holdout) for corpus in corpora]
+    holdout = choose_holdout(samples)
+    # Only the whole corpus tells whether a prompt is common or a document long. All else goes by a document's own key.
+    if len(holdout.long) or any(sample.pairs and sample.share for sample in samples):
+        holdout = choose_holdout([_survey(corpus.pieces(), corpus.holdout) for corpus in corpora])
+    for corpus, sample in zip(corpora, samples, strict=True):
+        held = holdout.held_bytes(sample.keys)
+        kept = np.where(held < 0, 0, sample.keys["bytes"] - held).tolist()
+        document = 0
+        for piece in corpus.sample(characters):
+            if not held[document]:
+                yield from piece.new_texts
+            elif kept[document] > 0:
+                yield piece.text.encode()[: kept[document]].decode(errors="ignore")
+                kept[document] -= piece.size
+            document += piece.ends_document
+
+
+def _survey(pieces: Iterable[Piece], share: float) -> Candidates:
+    tally = KeyTally()
+    pairs = False
+    for piece in pieces:
+        tally.add(piece)
+        pairs = piece.is_example
+    return Candidates(tally.take(), pairs, share)
 
 
 def is_trained(spec: str) -> bool:

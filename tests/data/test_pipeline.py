@@ -143,10 +143,8 @@ def test_sources_are_mixed_by_weight_and_not_by_size(rows_of):
     assert (batch.tokens[:, 0] == ord("a")).sum() == 300
 
 
-@pytest.mark.parametrize(
-    ("count", "share", "held"), [(10, 0.02, 1), (10, 0.5, 5), (11, 0.5, 6), (200, 0.02, 4), (333, 0.45, 150)]
-)
-def test_held_out_documents_are_whole_and_not_trained_on(store_of, count, share, held):
+@pytest.mark.parametrize(("count", "share"), [(2, 0.5), (10, 0.02), (11, 0.5), (2000, 0.02), (333, 0.45)])
+def test_held_out_documents_are_whole_and_not_trained_on(store_of, count, share):
     texts = [f"document {number}" for number in range(count)]
     parts = []
     for selection in hold_out(store_of(texts), share):
@@ -158,13 +156,15 @@ def test_held_out_documents_are_whole_and_not_trained_on(store_of, count, share,
                 for start, length in zip(starts, lengths, strict=True)
             ]
         )
-    assert len(parts[1]) == held
+    assert all(parts)
+    assert abs(len(parts[1]) - share * count) <= 3 * (share * count) ** 0.5
     assert sorted(parts[0] + parts[1]) == sorted(texts)
 
 
 def test_a_giant_document_is_not_held_out_whole(store_of):
     train, valid = hold_out(store_of(["a" * 9] * 5 + ["b" * 909] + ["a" * 9] * 4), 0.02)
-    assert (train.tokens, valid.tokens) == (750, 250)
+    assert valid.read(0, valid.tokens).tolist() == [98] * 18 + [EOS]
+    assert train.tokens == 981
 
 
 def test_one_long_document_gives_up_its_end(store_of):

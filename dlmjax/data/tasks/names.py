@@ -54,6 +54,23 @@ def in_split(name: str, split: str) -> str:
     return f"{name}:split={split}" if is_task(name) and ":split=" not in name else name
 
 
+def validation_of(name: str, share: float) -> str | None:
+    """Names the validation problems that go with a task's training problems, if it has any.
+
+    >>> validation_of("task:addition:problems=500", 0.02), validation_of("task:addition:split=test", 0.02)
+    ('task:addition:problems=500:split=valid:problems=10', None)
+    """
+    problems = parse(name) if is_task(name) else None
+    if problems is None or problems.split != "train":
+        return None
+    valid = f"{name}:split=valid:problems={min(max(1, round(share * problems.count)), _PROBLEMS['valid'])}"
+    try:
+        parse(valid)
+    except UsageError:  # It has so few problems that none is in that split.
+        return None
+    return valid
+
+
 def parse(name: str) -> ProblemSet:
     kind, *options = name.removeprefix(_PREFIX).split(":")
     functions, source = _functions(kind, name)
