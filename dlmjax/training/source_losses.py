@@ -20,6 +20,8 @@ LOSSES = "source_losses"
 """Each source's nats in the batch. The step gives it and `TOKENS` as [sources], among its scalar metrics."""
 TOKENS = "source_tokens"
 
+_ROUNDING = 0.01
+
 Membership = Bool[Array, "B S"]
 
 
@@ -53,11 +55,39 @@ def probed_loss(
     return dataclasses.replace(loss, stages=stages)(model, view)
 
 
-def source_metrics(batch: Batch, members: Membership, parts: Float[Array, " S"]) -> Terms:
-    """The loss is a mean over the tokens outside prompts, so a source's part is scaled back up by their count."""
-    by_row = jnp.sum((batch.segments > 0) & ~batch.is_prompt, axis=1)
-    tokens = jnp.where(members, by_row[:, None], 0).sum(axis=0)
-    return {LOSSES: parts * tokens.sum(), TOKENS: tokens}
+def source_metrics(
+    corrupt: Callable[[Batch], View], batch: Batch, view: View, members: Membership, parts: Float[Array, " S"]
+) -> Terms:
+    """A source's loss is its part over its share of the denominator. Among steps, each counts by its tokens."""
+    tokens = jnp.sum((batch.segments > 0) & ~batch.is_prompt)
+    return {LOSSES: parts * tokens, TOKENS: _denominator_shares(corrupt, batch, view, members) * tokens}
+
+
+def _denominator_shares(
+    corrupt: Callable[[Batch], View], batch: Batch, view: View, members: Membership
+) -> Float[Array, " S"]:
+    """Finds how much of what the weights were divided by is each source's, whatever the objective counts.
+
+    With the other sources' rows turned into padding, a source's weights grow by the inverse of its share.
+    """
+
+    def share(is_own: Bool[Array, " B"]) -> Array:
+        def own(rows: Array) -> Array:
+            return jnp.where(is_own.reshape(-1, *[1] * (rows.ndim - 1)), rows, jnp.zeros_like(rows))
+
+        fill = {"is_fill": own(batch.extras["is_fill"])} if "is_fill" in batch.extras else {}
+        alone = Batch(
+            batch.tokens, own(batch.segments), own(batch.is_prompt), own(batch.is_prefix), batch.extras | fill
+        )
+        among_all, by_itself = (jnp.abs(own(found.weights)).sum(dtype=jnp.float32) for found in (view, corrupt(alone)))
+        return among_all / by_itself
+
+    shares = jax.lax.map(share, members.T)
+    # Sources with nothing scored share what is left. So do all, if the objective divides by a constant.
+    is_known = jnp.isfinite(shares) & (jnp.nansum(shares) < 1 + _ROUNDING)
+    rows = jnp.where(is_known, 0, members.sum(axis=0))
+    left = jnp.maximum(0, 1 - jnp.sum(shares, where=is_known))
+    return jnp.where(is_known, shares, left * rows / jnp.maximum(rows.sum(), 1))
 
 
 def _score(model: Any, scoring: Scoring) -> Scoring:

@@ -20,7 +20,7 @@ class Window(pydantic.BaseModel):
     """A checkpoint keeps it, so that a resumed run's next line is the one that an unbroken run would write."""
 
     spreads: dict[str, _Spread] = {}
-    sources: dict[str, tuple[float, int]] = {}
+    sources: dict[str, tuple[float, float]] = {}
     """The nats and the tokens of each."""
 
     def add_step(self, step: int, metrics: Mapping[str, Any]) -> None:
@@ -32,10 +32,10 @@ class Window(pydantic.BaseModel):
             spread.total += metrics[name]
             spread.count += 1
 
-    def add_source(self, name: str, nats: float, tokens: int) -> None:
+    def add_source(self, name: str, nats: float, tokens: float) -> None:
         if not math.isfinite(nats):
             return
-        nats_before, tokens_before = self.sources.get(name, (0.0, 0))
+        nats_before, tokens_before = self.sources.get(name, (0.0, 0.0))
         self.sources[name] = nats_before + nats, tokens_before + tokens
 
     def metrics(self) -> dict[str, float]:

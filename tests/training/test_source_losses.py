@@ -1,0 +1,82 @@
+"""A model that gives every token of a source the same loss must have that loss logged for the source."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from dlmjax.core.patterns import Pattern, document_positions
+from dlmjax.core.types import Batch, View
+from dlmjax.objectives import Objective, ar, chain, masked, pcd, score_padding
+from dlmjax.training import source_losses
+from dlmjax.training.monitoring.window import Window
+from tests.helpers import CONTEXT, EOS
+
+NATS = np.array([1.0, 3.0])
+EVERY_TOKEN = (1.0, 1.0)
+
+
+def own(divisor):
+    def corrupt(key, batch, context):
+        is_scored = (batch.segments > 0) & (batch.tokens != EOS) & ~batch.is_prompt
+        layout = Pattern("bidirectional").layout(batch.segments, batch.is_prefix)
+        return View(
+            batch.tokens, document_positions(batch.segments), layout, batch.tokens, is_scored / divisor(is_scored)
+        )
+
+    return Objective(corrupt)
+
+
+def two_sources():
+    """Two rows have answers of 1 token, and six have answers of 12. The rest of a row is filled with EOS."""
+    source = np.array([0, 1, 1, 1, 0, 1, 1, 1])
+    columns = np.arange(20)[None]
+    is_prompt = np.broadcast_to(columns < 3, (8, 20))
+    end = 3 + np.where(source, 12, 1)[:, None]
+    tokens = np.where(columns < end, 97, EOS)
+    return Batch(tokens, np.ones_like(tokens), is_prompt, is_prompt, {"is_fill": columns > end, "source": source})
+
+
+def logged(objective, key=0):
+    @jax.jit
+    def metrics(batch):
+        def corrupt(batch):
+            return objective.corrupt(jax.random.key(key), batch, CONTEXT)
+
+        view = corrupt(batch)
+        members = source_losses.membership(batch, view, 2)
+        parts = view.weights.sum(axis=1) @ members * NATS
+        return source_losses.source_metrics(corrupt, batch, view, members, parts)
+
+    found = metrics(two_sources())
+    window = Window()
+    for name, *sums in zip(
+        "ab", found[source_losses.LOSSES].tolist(), found[source_losses.TOKENS].tolist(), strict=True
+    ):
+        window.add_source(name, *sums)
+    return list(window.metrics().values())
+
+
+OBJECTIVES = {
+    "ar": lambda: ar(score_prompt=False),
+    "scored_padding": lambda: chain(masked(t_range=EVERY_TOKEN), score_padding(1)),
+    "unweighted": lambda: masked(weighted=False, t_range=(0.3, 1.0)),
+    "scored prompt": lambda: pcd(t_range=EVERY_TOKEN, score_prompt=True, weighted=False),
+    "window": lambda: pcd(t_range=EVERY_TOKEN, score_prompt=False, window=4),
+    "mix": lambda: pcd(weighted=False, mix={"pcd": 1, "ar": 1, "masked": 1}),
+    "own": lambda: own(jnp.sum),
+    "own, a mean of rows": lambda: own(lambda scored: scored.sum(axis=1, keepdims=True) * len(scored)),
+}
+
+
+@pytest.mark.parametrize("name", OBJECTIVES)
+def test_each_source_is_divided_by_what_the_loss_counts_of_it(name):
+    assert logged(OBJECTIVES[name]()) == pytest.approx(NATS, rel=1e-5)
+
+
+def test_a_source_with_nothing_scored_takes_no_share_from_the_other():
+    def unscored(key, batch, context):
+        view = own(jnp.sum).corrupt(key, batch, context)
+        return view._replace(weights=view.weights * batch.extras["source"][:, None])
+
+    assert logged(Objective(unscored)) == pytest.approx(NATS[1:], rel=1e-5)
