@@ -143,7 +143,8 @@ def _stop(what: str, which: str, attempt: Attempt, when: str) -> UsageError:
         f"{when} the reward {what}. {which}:\n"
         f"  prompt: {attempt.prompt[-_SHOWN_CHARACTERS:]!r}\n"
         f"  answer: {attempt.answer[:_SHOWN_CHARACTERS]!r}\n"
-        "Any checkpoints are intact. Fix the reward, and the same command resumes from the last one."
+        "Any checkpoints are intact. To go on from the last one with a mended reward, name this workdir as "
+        "fork_from in a new one."
     )
 
 

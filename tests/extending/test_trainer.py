@@ -80,13 +80,13 @@ def test_a_resume_refuses_other_parts_and_changes_nothing(run, parts, message):
     assert snapshot(run[0]) == before
 
 
-def test_a_resume_says_when_a_part_of_the_same_shape_computes_otherwise(run, capsys):
+def test_a_resume_takes_another_learning_rate_with_a_warning_and_refuses_another_activation(run, capsys):
     own(run[0], SHARDED | {"mesh.data": 1, "train.microbatches": 1}, quiet=False)
     assert "Warning" not in capsys.readouterr().err
-    own(run[0], quiet=False, optimizer=optax.lion(1e-4), model=functools.partial(Small, activation=jax.nn.relu))
-    said = capsys.readouterr().err
-    assert "your optimizer (ScaleByLion) does not compute" in said
-    assert "your model (Small) does not compute" in said
+    with pytest.raises(dlmjax.UsageError, match="made with other code:\n  model: "):
+        own(run[0], model=functools.partial(Small, activation=jax.nn.relu))
+    own(run[0], quiet=False, optimizer=optax.lion(1e-4))
+    assert "your optimizer (ScaleByLion) does not compute" in capsys.readouterr().err
 
 
 def test_an_own_model_is_saved_loaded_sampled_and_evaluated(run, tmp_path, capsys):

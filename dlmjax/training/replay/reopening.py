@@ -28,11 +28,11 @@ def reopened_corpora(
     data = settings.data
     if not data.train:
         raise UsageError(f"{workdir} was trained on data in memory, and has no record of its tokens. Resume it once.")
-    sources = find_sources(data, report)
+    sources = find_sources(data, report, reader=record.reader)
     labels = read_labels(*sources, tokenizer) if record.model.classifier else None
     with scratch_caches() as scratch_for:
         cache = scratch_for(as_path(data.cache_dir) if data.cache_dir else workdir / "stores")
-        corpora = open_corpora(data, *sources, tokenizer, cache, report, labels, record.reader)
+        corpora = open_corpora(data, *sources, tokenizer, cache, report, labels, record.precedent)
         if corpora.fingerprint != record.data:
             raise UsageError(f"{', '.join(data.train)} no longer gives the tokens of {workdir}. Restore it as it was.")
         yield corpora

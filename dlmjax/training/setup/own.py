@@ -2,7 +2,8 @@
 
 import dataclasses
 import re
-from collections.abc import Callable
+import sys
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -15,11 +16,18 @@ from dlmjax.data.memory import Records
 from dlmjax.data.store import digest
 from dlmjax.models.lora import trained_part
 from dlmjax.models.own import as_builder
-from dlmjax.models.params import bind, network_name, param_shapes
+from dlmjax.models.params import Params, bind, network_name, param_shapes
 from dlmjax.storage.workdir.record import OwnPart
 from dlmjax.training.rewards import Reward, check_signature
 from dlmjax.training.setup import resume
+from dlmjax.training.setup.code_checksums import code_checksums, edited_names, libraries_checksum, trace_checksum
 from dlmjax.training.step import StepProgram
+
+_JAX_FLAGS = ("jax_enable_x64", "jax_default_matmul_precision", "jax_default_prng_impl", "jax_threefry_partitionable")
+_FIX = (
+    "Nothing was changed. To train with the new code, choose another workdir, and set fork_from to this one if it "
+    "should go on from here. To resume, undo the edit."
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -58,37 +66,86 @@ def describe_optimizer(program: StepProgram) -> OwnPart:
         ) from error
     kinds = re.findall(r"namedtuple\[(\w+?)State\]", str(jax.tree.structure(state)))
     name = " + ".join(kind for kind in dict.fromkeys(kinds) if kind != "Empty") or "stateless"
-    return OwnPart(name, _shapes_checksum(state), _program_checksum(update))
+    return OwnPart(name, _shapes_checksum(state), trace_checksum(update), _surroundings(program))
 
 
 def describe_network(program: StepProgram, batch: Batch) -> OwnPart:
     params = param_shapes(program.model)
     view = jax.eval_shape(lambda: program.corrupt(batch, 0, program.objective.init()))
     loss = jax.make_jaxpr(lambda params, view: program.objective.loss(bind(program.model, params), view))(params, view)
-    return OwnPart(network_name(program.model), _shapes_checksum(params), _program_checksum(loss))
+    return _with_code(
+        OwnPart(network_name(program.model), _shapes_checksum(params), trace_checksum(loss), _surroundings(program)),
+        program.model.network,
+    )
+
+
+def describe_objective(program: StepProgram, batch: Batch) -> OwnPart:
+    objective = program.objective
+
+    def step(params: Params, batch: Batch, number: jax.Array) -> Any:
+        state = objective.init()
+        terms = objective.loss(bind(program.model, params), program.corrupt(batch, number, state))
+        return terms, objective.update(state, terms)
+
+    with jax.set_mesh(program.mesh):
+        trace = jax.make_jaxpr(step)(param_shapes(program.model), batch, 0)
+    surroundings = digest([_surroundings(program), dict(program.mesh.shape)])
+    # A process only samples and scores, so an edit to it leaves the weights right.
+    code = objective.corrupt, objective.loss, objective.init, objective.update
+    return _with_code(OwnPart("custom", "", trace_checksum(trace), surroundings), code)
+
+
+def describe_rewards(rewards: Sequence[Reward]) -> OwnPart:
+    """A reward is not called, as it may be slow or have effects."""
+    return _with_code(OwnPart("custom", "", ""), list(rewards))
 
 
 def compare_parts(workdir: UPath, stored: dict[str, OwnPart], now: dict[str, OwnPart], forking: bool) -> list[str]:
-    """Refuses a part that the stored state does not belong to, and returns notes on those that compute otherwise."""
-    notes = []
-    for kind in sorted(stored.keys() | now.keys()):
+    """Refuses parts that the stored state does not belong to, and on a resume edited ones. Returns notes."""
+    for kind in ("model", "optimizer"):
         old, new = stored.get(kind), now.get(kind)
-        if not (old and new and (old.name, old.state) == (new.name, new.state)):
+        if (old and (old.name, old.state)) != (new and (new.name, new.state)):
             there, here = (f"your own ({part.name})" if part else "the config's" for part in (old, new))
             change = f"{kind}: {there} there, {'one with other arrays' if there == here else here} here"
             resume.refuse_changes(workdir, f"another {kind}", [change], forking)
-        elif old.program != new.program:
-            notes.append(
-                f"Warning: your {kind} ({new.name}) does not compute what it did in {workdir}. Its code or its "
-                "settings have changed, or a library's version has. The run goes on with this one."
+    both = {kind: (stored[kind], now[kind]) for kind in now if kind in stored}
+    retraced = [kind for kind, (old, new) in both.items() if _computes_otherwise(old, new)]
+    if not forking:
+        # The loss is traced through both the model and the objective, so their code tells better which was edited.
+        edits = [f"{kind}: {names}" for kind, parts in both.items() if (names := _edits(*parts))]
+        if not edits and (kinds := [kind for kind in retraced if kind != "optimizer"]):
+            edits = [f"{' or '.join(kinds)}: a value that it is built from has changed"]
+        if edits:
+            raise UsageError(
+                "\n".join([f"The workdir {workdir} was made with other code:", *(f"  {edit}" for edit in edits), _FIX])
             )
-    return notes
+    if "optimizer" not in retraced:
+        return []
+    return [
+        f"Warning: your optimizer ({now['optimizer'].name}) does not compute what it did in {workdir}. Its code or "
+        "its settings have changed. The run goes on with this one."
+    ]
+
+
+def _computes_otherwise(old: OwnPart, new: OwnPart) -> bool:
+    return old.surroundings == new.surroundings and old.program != new.program
+
+
+def _edits(old: OwnPart, new: OwnPart) -> str:
+    names = edited_names(old.code, new.code) if old.bytecode == new.bytecode else []
+    return f"{', '.join(names)} changed" if names else ""
+
+
+def _with_code(part: OwnPart, code: Any) -> OwnPart:
+    return dataclasses.replace(part, code=code_checksums(code), bytecode=sys.implementation.cache_tag)
+
+
+def _surroundings(program: StepProgram) -> str:
+    """Hashes all that a trace depends on, other than the user's code and what a resume holds fixed."""
+    model = dataclasses.replace(program.model, network=None)
+    flags = [str(getattr(jax.config, name)) for name in _JAX_FLAGS]
+    return digest([libraries_checksum(), repr(model), flags, jax.devices()[0].device_kind])
 
 
 def _shapes_checksum(tree: Any) -> str:
     return digest([(jax.tree_util.keystr(path), leaf.shape) for path, leaf in jax.tree.leaves_with_path(tree)])
-
-
-def _program_checksum(program: Any) -> str:
-    text = re.sub(r"0x[0-9a-f]+| at \S+\.py:\d+", "", str(program))  # Addresses and paths differ between processes.
-    return digest([text, [constant.tolist() for constant in program.consts if hasattr(constant, "tolist")]])
