@@ -10,7 +10,7 @@ import pytest
 
 import dlmjax
 from dlmjax.training.setup import own
-from dlmjax.training.setup.code_checksums import code_checksums, edited_names
+from dlmjax.training.setup.code_checksums import SCHEME, code_checksums, edited_names
 from tests.helpers import ONE_DEVICE, snapshot, stories, tiny_config, write_jsonl
 
 PROGRAM = """
@@ -212,3 +212,17 @@ def test_where_a_program_keeps_its_files_is_no_edit():
     assert not edited_names(
         *(code_checksums(cell(text)["reward"]) for text in (source, source.replace("here", "there")))
     )
+
+
+@pytest.mark.skipif(SCHEME != "1 cpython-311", reason="the checksums were stored under Python 3.11")
+def test_stored_checksums_stay_valid():
+    """If this fails, every run with code of its own would refuse to resume. Raise the scheme's number instead."""
+    defined = cell(PROGRAM)
+    assert code_checksums([defined[name] for name in ("objective", "Net", "reward")]) == {
+        "FLOOR": "b3858cf0d6e85604",
+        "Net.__call__": "e0a1471c7e06f56b",
+        "Net.__init__": "bd4d90a6e25821aa",
+        "Net.head_weights": "8b0f2da5eb04f48b",
+        "raise_rates": "0d89ca5e79357c3c",
+        "reward": "38c4e7d7499a0d45",
+    }

@@ -14,7 +14,6 @@ import enum
 import functools
 import hashlib
 import importlib.metadata
-import os
 import re
 import sys
 import sysconfig
@@ -33,9 +32,13 @@ from dlmjax.data.store import digest
 Checksums = dict[str, str | None]
 """By the name of a function or a value. None is for state, such as a log or a cache, which may differ."""
 
+SCHEME = f"1 {sys.implementation.cache_tag}"
+"""Checksums of code compare only within one. Raise its number if the same code gets others."""
+
 _PACKAGE = Path(__file__).parents[2]
 _LIBRARIES = ("jax", "jaxlib", "flax", "optax", "numpy")
 _PLAIN = Number | str | bytes | enum.Enum
+_PLACE = re.compile(r"(/[\w.]|\w+://).*")
 _READS = {"LOAD_GLOBAL", "LOAD_NAME", "LOAD_DEREF", "LOAD_ATTR", "LOAD_METHOD"}
 _WRITES = {"STORE_GLOBAL", "STORE_DEREF", "STORE_ATTR"}
 _MUTATORS = {"append", "appendleft", "extend", "insert", "add", "update", "setdefault", "pop", "popleft", "clear"}
@@ -111,7 +114,7 @@ class _Walk:
 
     def describe(self, value: Any) -> str:
         """Returns a checksum of plain data, and notes any of the user's code that is found in a value."""
-        if isinstance(value, str) and (os.path.isabs(value) or "://" in value):
+        if isinstance(value, str) and _PLACE.fullmatch(value):
             return ""  # A place, which may be another on another machine.
         if value is None or isinstance(value, _PLAIN):
             return str(value)
@@ -279,9 +282,11 @@ def _parts_of_library_object(value: Any) -> list[Any]:
 
 def _is_users_class(kind: type) -> bool:
     module = sys.modules.get(kind.__module__)
-    if module is None or kind.__module__ == "__main__":  # A notebook's, or one from a file that was run.
-        return True
-    return _is_users(getattr(module, "__file__", None) or "<frozen>")
+    if module is None:  # From a file that was run, or from compiled code.
+        return kind.__module__ == "<run_path>" or any(
+            isinstance(member, FunctionType) for member in vars(kind).values()
+        )
+    return kind.__module__ == "__main__" or _is_users(getattr(module, "__file__", None) or "<frozen>")
 
 
 @functools.cache

@@ -2,7 +2,6 @@
 
 import dataclasses
 import re
-import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -20,7 +19,13 @@ from dlmjax.models.params import Params, bind, network_name, param_shapes
 from dlmjax.storage.workdir.record import OwnPart
 from dlmjax.training.rewards import Reward, check_signature
 from dlmjax.training.setup import resume
-from dlmjax.training.setup.code_checksums import code_checksums, edited_names, libraries_checksum, trace_checksum
+from dlmjax.training.setup.code_checksums import (
+    SCHEME,
+    code_checksums,
+    edited_names,
+    libraries_checksum,
+    trace_checksum,
+)
 from dlmjax.training.step import StepProgram
 
 _JAX_FLAGS = ("jax_enable_x64", "jax_default_matmul_precision", "jax_default_prng_impl", "jax_threefry_partitionable")
@@ -132,12 +137,12 @@ def _computes_otherwise(old: OwnPart, new: OwnPart) -> bool:
 
 
 def _edits(old: OwnPart, new: OwnPart) -> str:
-    names = edited_names(old.code, new.code) if old.bytecode == new.bytecode else []
+    names = edited_names(old.code, new.code) if old.scheme == new.scheme else []
     return f"{', '.join(names)} changed" if names else ""
 
 
 def _with_code(part: OwnPart, code: Any) -> OwnPart:
-    return dataclasses.replace(part, code=code_checksums(code), bytecode=sys.implementation.cache_tag)
+    return dataclasses.replace(part, code=code_checksums(code), scheme=SCHEME)
 
 
 def _surroundings(program: StepProgram) -> str:
