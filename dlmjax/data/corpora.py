@@ -167,7 +167,7 @@ def open_corpora(
             own = [] if spans or labels else stores_of(_validation_problems(data, train[number : number + 1]))
             problems.append(own[0] if own else None)
         selections, held_out = _split(stores, known, problems, data.holdout, precedent, report)
-        _check_divided(names, selections)
+        _check_divided(names, selections, data.holdout, report)
     train_rows = rows_of(selections, data, tokenizer, "training", report)
     valid_rows = rows_of(held_out, data, tokenizer, "validation", report)
     if labels:
@@ -223,13 +223,15 @@ def _check_apart(
             )
 
 
-def _check_divided(names: Sequence[str], selections: Sequence[Selection]) -> None:
+def _check_divided(names: Sequence[str], selections: Sequence[Selection], share: float, report: Report) -> None:
     for name, selection in zip(names, selections, strict=True):
         if selection.tokens < 2:
             raise UsageError(
                 f"data.train is too small to hold any of it out: nothing of {name} would be left, as copies are held "
                 "out together. Give more data, or set data.valid."
             )
+        if (held := 1 - selection.tokens / selection.store.tokens) > max(0.1, 2 * share):
+            report(f"Note: {held:.0%} of {name} is held out, as it has few distinct items. Or set data.valid.")
 
 
 def _names(data: DataSettings, train: Sequence[Source], valid: Sequence[Source]) -> tuple[list[str], list[str]]:

@@ -92,6 +92,8 @@ class Piece(NamedTuple):
     @property
     def size(self) -> int:
         """The bytes of its prompt and answers."""
+        if not self.is_example:
+            return len(_utf8(self.text))
         turns = [turn["content"] for turn in self.earlier_turns or ()]
         return len(_utf8("".join([self.system, self.prompt or "", *turns, self.text, self.rejected or ""])))
 

@@ -151,6 +151,12 @@ def test_a_large_source_holds_out_a_bounded_number_of_documents(tmp_path, monkey
     assert 30 <= len(documents_of(corpora.held_out)) <= 70
 
 
+def test_a_run_says_if_it_holds_out_far_more_than_its_share(tmp_path):
+    said = []
+    opened(tmp_path, ["Yes", "No!"] * 50, said=said)
+    assert "50% of data is held out" in said[-1]
+
+
 def test_copies_of_one_document_cannot_be_split(tmp_path):
     with pytest.raises(UsageError, match=r"too small to hold any of it out.*set data\.valid"):
         opened(tmp_path, ["The same."] * 50)
