@@ -10,6 +10,7 @@ import dlmjax
 from dlmjax.core.errors import UsageError
 from dlmjax.core.paths import read_json, write_json
 from dlmjax.core.patterns import Pattern
+from dlmjax.data.corpora import Precedent
 from dlmjax.data.order import Order
 from dlmjax.data.selection import StoredSelection
 from dlmjax.data.tokenizer import Tokenizer
@@ -26,13 +27,19 @@ _CLAIM = ".dlmjax-starting"
 
 @dataclasses.dataclass(frozen=True)
 class OwnPart:
-    """What is kept of a user's model or optimizer, whose code is not stored."""
+    """What is kept of a user's model, optimizer, objective or reward, whose code is not stored."""
 
     name: str
     state: str
     """A checksum of its arrays' names and shapes."""
     program: str
     """A checksum of what it computes."""
+    surroundings: str = ""
+    """A checksum of the libraries and settings under which `program` holds. Formats 1 to 3 lack it and the rest."""
+    code: dict[str, str | None] = dataclasses.field(default_factory=dict)
+    """Checksums of its functions and the values that they read, by name."""
+    scheme: str = ""
+    """How `code` was made, which depends on the version of Python."""
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -104,7 +111,7 @@ class RunRecord:
     provenance: dict[str, Any] | None = None
     """Which keys of `config` the user set. Format 1 did not record it."""
     own: dict[str, OwnPart] = dataclasses.field(default_factory=dict)
-    """The `model` and the `optimizer`, if they are the user's."""
+    """The `model`, `optimizer`, `objective` and `reward`, if they are the user's."""
     reader: int = 1
     """The `READER_VERSION` that the run began with."""
     base: Base | None = None
@@ -113,6 +120,10 @@ class RunRecord:
     @property
     def pattern(self) -> Pattern:
         return self.description.pattern
+
+    @property
+    def precedent(self) -> Precedent:
+        return Precedent(self.reader, self.config["data"]["holdout"], self.training, self.validation)
 
     @property
     def pace(self) -> Pace:

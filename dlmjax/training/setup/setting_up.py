@@ -19,7 +19,6 @@ from dlmjax.data.labels import read_labels
 from dlmjax.data.pipeline import OrderedRows, batch_at
 from dlmjax.data.selection import store_selection
 from dlmjax.data.splits import PrefixSampler
-from dlmjax.data.store import READER_VERSION
 from dlmjax.data.tokenizer_specs import is_trained
 from dlmjax.objectives.post_training import in_pattern, method_of
 from dlmjax.parallel import hosts
@@ -39,7 +38,8 @@ from dlmjax.training.setup.inspection import check_protocol, infer_decoding
 from dlmjax.training.setup.objective_choice import build_objective
 from dlmjax.training.setup.ordering import choose_order
 from dlmjax.training.setup.origin import find_origin, pace_of
-from dlmjax.training.setup.own import Own, compare_parts, describe_network, describe_optimizer
+from dlmjax.training.setup.own import Own, compare_parts, describe_network, describe_objective, describe_optimizer, describe_rewards
+from dlmjax.training.setup.precedent import check_same_data, precedent_of
 from dlmjax.training.setup.rollout_plan import plan_rollouts
 from dlmjax.training.setup.run import Run
 from dlmjax.training.setup.skipping import check_skips
@@ -90,7 +90,8 @@ def set_up(settings: Settings, workdir: UPath, report: Report, own: Own = _NONE_
 
     # Where the weights and the tokenizer come from.
     origin = find_origin(settings, workdir, stored)
-    find = functools.partial(find_sources, settings.data, train=own.data, valid=own.valid)
+    precedent = precedent_of(origin, settings.data)
+    find = functools.partial(find_sources, settings.data, train=own.data, valid=own.valid, reader=precedent.reader)
     sources = hosts.from_leader(lambda: find(report), lambda _: None, lambda _: ([], []))
     start = find_start(settings, origin, sources[0], objective, report, own.network, site.find_model)
     objective = in_pattern(objective, post_training.starting_pattern(objective, origin, start.source))
@@ -116,17 +117,18 @@ def set_up(settings: Settings, workdir: UPath, report: Report, own: Own = _NONE_
         check_skips(settings, origin)
     parts = {"optimizer": describe_optimizer(program)} if own.optimizer else {}
     rewards, valid_rewards = post_training.find_rewards(settings, objective, own)
+    if rewards:
+        parts["reward"] = describe_rewards(rewards)
 
     # The data, their order, and how much of them is read.
     cache = as_path(settings.data.cache_dir) if settings.data.cache_dir else workdir / "stores"
     cache = site.cache(cache)
     # A cache_dir may be shared with other runs, so nothing is ever removed from one.
     own_cache = stored and not settings.data.cache_dir and hosts.is_leader()
-    reader = stored.reader if stored else READER_VERSION
     with _new_entries_removed_on_error(cache) if own_cache else contextlib.nullcontext():
-        corpora = open_corpora(settings.data, *sources, start.data_tokenizer, cache, report, labels, reader)
-        if stored and corpora.fingerprint != stored.data:
-            _refuse_other_data(workdir, stored, own)
+        corpora = open_corpora(settings.data, *sources, start.data_tokenizer, cache, report, labels, precedent)
+        if stored:
+            check_same_data(workdir, stored, corpora, own)
         corpora = post_training.with_records(corpora, objective)
         order = choose_order(settings, corpora, origin, report)
         settings = with_steps(settings, origin, report, (corpora, order))
@@ -148,8 +150,12 @@ def set_up(settings: Settings, workdir: UPath, report: Report, own: Own = _NONE_
             program = program_for(settings, process)
         if own.network or (objective.process and process.network):
             parts["model"] = describe_network(program, batch)
+        if settings.objective.name == "custom":
+            parts["objective"] = describe_objective(program, batch)
     if origin:
-        for note in compare_parts(origin.workdir, origin.record.own, parts, forking=origin.kind == "fork"):
+        # The record has the first host's checksums, and a user's code may read values that are each host's own.
+        compare = functools.partial(compare_parts, origin.workdir, origin.record.own, parts, origin.kind == "fork")
+        for note in hosts.from_leader(compare):
             report(note)
     if stored:
         _check_process(workdir, stored, process)
@@ -164,7 +170,7 @@ def set_up(settings: Settings, workdir: UPath, report: Report, own: Own = _NONE_
         model=program.model,
         description=describe_model(settings, pattern, process, corpora, origin, start),
         own=parts,
-        reader=reader,
+        reader=precedent.reader,
         base=base,
         tokenizer=tokenizer.fingerprint,
         data=corpora.fingerprint,
@@ -193,19 +199,6 @@ def _check_process(workdir: UPath, stored: RunRecord, process: Process) -> None:
     # The first release recorded no provenance, and no process either.
     if stored.provenance and before not in (store_process(process), store_process(Absent())):
         resume.refuse_changes(workdir, "another process", [f"{before} there, {store_process(process)} here"])
-
-
-def _refuse_other_data(workdir: UPath, stored: RunRecord, own: Own) -> None:
-    data = stored.config["data"]
-    name = "the data that was given" if own.data else ", ".join(data["train"])
-    change = f"data.train: the tokens to train on are not those of {name} as it was, less any held out"
-    if stored.reader < READER_VERSION:
-        change += (
-            ". An earlier dlmjax read it, and may have left fields out: restore the run's tokens in "
-            f"{data['cache_dir'] or workdir / 'stores'}, or name only the fields that were read with "
-            "data.prompt_field and data.response_field"
-        )
-    resume.refuse_changes(workdir, "other data", [change])
 
 
 def _check_resumable(workdir: UPath, stored: RunRecord, settings: Settings, wanted: dict[str, object]) -> None:
