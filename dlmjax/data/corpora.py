@@ -78,9 +78,14 @@ class Precedent:
     training: Sequence[StoredSelection] = ()
     validation: Sequence[StoredSelection] = ()
 
+    @property
+    def stores(self) -> dict[str, StoredSelection]:
+        """A part of each of its stores, by the store's hash."""
+        return {part.sha256: part for part in (*self.training, *self.validation)}
+
     def select(self, store: TokenStore, spans: Spans | None = None) -> Selection:
-        known = (part.shortens_chats for part in (*self.training, *self.validation) if part.sha256 == store.sha256)
-        return Selection(store, spans, next(known, separates_splits(self.reader)))
+        known = self.stores.get(store.sha256)
+        return Selection(store, spans, known.shortens_chats if known else separates_splits(self.reader))
 
     def held_out(self, store: TokenStore, holdout: float) -> Spans | None:
         """Returns the spans that were held out of the same tokens, by whatever rule there was then."""
@@ -157,7 +162,8 @@ def open_corpora(
     names, held_out_names = hosts.from_leader(lambda: _names(data, train, valid))
     if held_out:
         selections = list(map(precedent.select, stores))
-        if precedent.holdout is None:
+        was_checked = {part.store.sha256 for part in (*selections, *held_out)} <= precedent.stores.keys()
+        if separates_splits(precedent.reader) and not was_checked:
             hosts.from_leader(lambda: _check_apart(names, stores, held_out, report), patient=True)
     else:
         known = [precedent.held_out(store, data.holdout) for store in stores]
@@ -194,9 +200,7 @@ def _split(
     if not all(known):
         for store in stores:
             if not store.has_keys:
-                report(
-                    f"Reading {store.folder} to find its duplicates. A store that is prepared anew needs no such pass."
-                )
+                report(f"Reading {store.folder} to find its duplicates. A newly prepared store needs no such pass.")
         apart = list(filter(None, problems))
         shares = [0 if own else share for own in problems] + [1] * len(apart)
         chosen = hosts.from_leader(lambda: held_out_spans([*stores, *apart], shares), patient=True)

@@ -21,7 +21,7 @@ from dlmjax.data.tokenizer_specs import read_tokenizer
 
 FORMAT_VERSION = 1
 READER_VERSION = 3
-"""Goes up when the same files and options may give other documents or rows. `earlier.py` knows the earlier ones."""
+"""Goes up when the same files and options may give other documents or rows. See `earlier.py`."""
 INDEX_DTYPE = np.dtype([("end", "<i8"), ("prompt_length", "<i8")])
 TURNS_DTYPE = np.dtype("<i8")
 

@@ -1,5 +1,6 @@
 """The stages that every masked objective has: cast roles, draw t, set rates, mask, lay out, weigh, and score."""
 
+import functools
 from collections.abc import Callable
 
 import jax.numpy as jnp
@@ -45,7 +46,7 @@ def denoising(
     corrupt = Corruption(
         (
             _roles(cast_roles),
-            _times(t_range),
+            times(t_range),
             _rates(schedule),
             Stage("mask", _mask, stream=_MASK_STREAM),
             Stage("lay_out", _lay_out),
@@ -65,11 +66,13 @@ def _roles(cast_roles: CastRoles) -> Stage:
     return Stage("roles", apply, stream=_ROLE_STREAM)
 
 
-def _times(t_range: tuple[float, float]) -> Stage:
-    def apply(key: PRNGKeyArray, draft: Draft) -> Draft:
-        return draft._replace(t=draw_times(key, len(draft.batch.tokens), t_range))
+def times(t_range: tuple[float, float]) -> Stage:
+    """Its `apply.args` hold the range, so that a chain's can be read."""
+    return Stage("times", functools.partial(_draw_times, t_range), stream=TIME_STREAM)
 
-    return Stage("times", apply, stream=TIME_STREAM)
+
+def _draw_times(t_range: tuple[float, float], key: PRNGKeyArray, draft: Draft) -> Draft:
+    return draft._replace(t=draw_times(key, len(draft.batch.tokens), t_range))
 
 
 def _rates(schedule: Schedule) -> Stage:

@@ -5,16 +5,17 @@ weights is that source's part. The factor is 1 + a probe of zeros, which changes
 """
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float
+from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
-from dlmjax.core.types import Batch, Terms, View
-from dlmjax.objectives.base import weighted_cross_entropy
-from dlmjax.objectives.recipe import Loss, LossStage, Scoring
+from dlmjax.core.types import Batch, Context, Terms, View
+from dlmjax.objectives.base import Objective, weighted_cross_entropy
+from dlmjax.objectives.recipe import Corruption, Draft, Loss, LossStage, Scoring, Stage, chain
 
 LOSSES = "source_losses"
 """Each source's nats in the batch. The step gives it and `TOKENS` as [sources], among its scalar metrics."""
@@ -56,30 +57,29 @@ def probed_loss(
 
 
 def source_metrics(
-    corrupt: Callable[[Batch], View], batch: Batch, view: View, members: Membership, parts: Float[Array, " S"]
+    objective: Objective,
+    view_of: Callable[[Objective], View],
+    batch: Batch,
+    members: Membership,
+    parts: Float[Array, " S"],
 ) -> Terms:
     """A source's loss is its part over its share of the denominator. Among steps, each counts by its tokens."""
     tokens = jnp.sum((batch.segments > 0) & ~batch.is_prompt)
-    return {LOSSES: parts * tokens, TOKENS: _denominator_shares(corrupt, batch, view, members) * tokens}
+    return {LOSSES: parts * tokens, TOKENS: _denominator_shares(objective, view_of, members) * tokens}
 
 
 def _denominator_shares(
-    corrupt: Callable[[Batch], View], batch: Batch, view: View, members: Membership
+    objective: Objective, view_of: Callable[[Objective], View], members: Membership
 ) -> Float[Array, " S"]:
     """Finds how much of what the weights were divided by is each source's, whatever the objective counts.
 
-    With the other sources' rows turned into padding, a source's weights grow by the inverse of its share.
+    If only a source's own rows are counted, their weights grow by the inverse of its share.
     """
+    weights = view_of(objective).weights
 
     def share(is_own: Bool[Array, " B"]) -> Array:
-        def own(rows: Array) -> Array:
-            return jnp.where(is_own.reshape(-1, *[1] * (rows.ndim - 1)), rows, jnp.zeros_like(rows))
-
-        fill = {"is_fill": own(batch.extras["is_fill"])} if "is_fill" in batch.extras else {}
-        alone = Batch(
-            batch.tokens, own(batch.segments), own(batch.is_prompt), own(batch.is_prefix), batch.extras | fill
-        )
-        among_all, by_itself = (jnp.abs(own(found.weights)).sum(dtype=jnp.float32) for found in (view, corrupt(alone)))
+        alone = view_of(_counting_only(is_own, objective)).weights
+        among_all, by_itself = (jnp.abs(_only(is_own, found)).sum(dtype=jnp.float32) for found in (weights, alone))
         return among_all / by_itself
 
     shares = jax.lax.map(share, members.T)
@@ -88,6 +88,27 @@ def _denominator_shares(
     rows = jnp.where(is_known, 0, members.sum(axis=0))
     left = jnp.maximum(0, 1 - jnp.sum(shares, where=is_known))
     return jnp.where(is_known, shares, left * rows / jnp.maximum(rows.sum(), 1))
+
+
+def _counting_only(is_own: Bool[Array, " B"], objective: Objective) -> Objective:
+    """Turns the other rows into padding. Stages let that wait until the noise is drawn, which other rows may shape."""
+
+    def before_weighing(key: PRNGKeyArray, draft: Draft) -> Draft:
+        roles = jax.tree.map(functools.partial(_only, is_own), draft.roles)
+        return draft._replace(roles=roles, is_masked=_only(is_own, draft.is_masked))
+
+    def from_the_start(key: PRNGKeyArray, batch: Batch, context: Context) -> View:
+        marks = {name: _only(is_own, getattr(batch, name)) for name in ("segments", "is_prompt", "is_prefix")}
+        extras = batch.extras | {"is_fill": _only(is_own, batch.extras["is_fill"])}
+        return objective.corrupt(key, batch._replace(**marks, extras=extras), context)
+
+    if isinstance(objective.corrupt, Corruption) and any(stage.name == "weigh" for stage in objective.corrupt.stages):
+        return chain(objective, Stage("counting_only", before_weighing, before="weigh"))
+    return objective._replace(corrupt=from_the_start)
+
+
+def _only(is_own: Bool[Array, " B"], rows: Array) -> Array:
+    return jnp.where(is_own.reshape(-1, *[1] * (rows.ndim - 1)), rows, jnp.zeros_like(rows))
 
 
 def _score(model: Any, scoring: Scoring) -> Scoring:

@@ -181,8 +181,11 @@ class StepProgram:
         embedding_scale: Array,
     ) -> tuple[TrainState, Terms]:
         step, skipped, skipped_in_a_row = state.counters
-        corrupt = functools.partial(self.corrupt, step=step, objective_state=state.objective, seed=seed)
-        view = corrupt(batch)
+
+        def view_of(objective: Objective) -> View:
+            return dataclasses.replace(self, objective=objective).corrupt(batch, step, state.objective, seed)
+
+        view = self.corrupt(batch, step, state.objective, seed)
         gradient = self._gradient
         view, filled = gradient.pack(view) if self.packed else (view, self.microbatches)
         members = source_losses.membership(batch, view, self.sources)
@@ -235,7 +238,7 @@ class StepProgram:
         counters = Counters(step + 1, skipped + ~finite, jnp.where(finite, 0, skipped_in_a_row + 1))
         metrics = {_NORMS: norms} | {name: term for name, term in terms.items() if term.ndim == 0}
         if members is not None and by_source is not None:
-            metrics |= source_losses.source_metrics(corrupt, batch, view, members, by_source)
+            metrics |= source_losses.source_metrics(self.objective, view_of, batch, members, by_source)
         if load is not None:
             metrics["experts/max_load"] = jnp.max(load / jnp.maximum(load.mean(axis=1, keepdims=True), 1e-9))
             metrics["experts/idle_share"] = jnp.mean(load == 0)

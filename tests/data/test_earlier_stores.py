@@ -11,7 +11,9 @@ from dlmjax.data import fields
 from dlmjax.data.corpus import RawCorpus
 from dlmjax.data.datasets import open_store
 from dlmjax.data.prepare import prepare, stamp_of
-from dlmjax.data.tokenizer_specs import byte_tokenizer
+from dlmjax.data.store import TokenStore
+from dlmjax.data.tokenizer_specs import byte_tokenizer, train_bpe
+from tests.helpers import stories, write_jsonl
 
 DROPPED = {"instruction": "I", "input": "C", "response": "R"}
 
@@ -59,3 +61,17 @@ def test_prepare_keeps_a_store_that_was_right_and_refuses_one_that_was_not(as_re
     assert main(["prepare", corpus.name, "--out", str(folder)]) == status
     assert ("misread" in capsys.readouterr().err) == bool(status)
     assert {file: file.read_bytes() for file in folder.glob("shard*")} == before
+
+
+def test_a_store_whose_first_shard_is_earlier_is_finished_with_the_same_tokenizer(tmp_path):
+    """That tokenizer was trained on every document."""
+    texts = stories(40)
+    file = write_jsonl(tmp_path / "a.jsonl", [{"text": text} for text in texts])
+    folder = as_path(tmp_path / "store")
+    prepare(RawCorpus([str(file)]), folder, train_bpe(texts, 280), 0, 2)
+    manifest = json.loads((folder / "shard-00000-of-00002.json").read_text())
+    del manifest["turns"]
+    (folder / "shard-00000-of-00002.json").write_text(json.dumps(manifest | {"reader": 2}))
+    for shard in range(2):
+        assert main(["prepare", str(file), "--out", str(folder), "--tokenizer=bpe:280", f"--shard={shard}/2"]) == 0
+    assert TokenStore(folder).documents == 40

@@ -7,7 +7,7 @@ import pytest
 
 from dlmjax.core.patterns import Pattern, document_positions
 from dlmjax.core.types import Batch, View
-from dlmjax.objectives import Objective, ar, chain, masked, pcd, score_padding
+from dlmjax.objectives import Objective, ar, block, chain, mask_tails, masked, pcd, score_padding
 from dlmjax.training import source_losses
 from dlmjax.training.monitoring.window import Window
 from tests.helpers import CONTEXT, EOS
@@ -37,16 +37,16 @@ def two_sources():
     return Batch(tokens, np.ones_like(tokens), is_prompt, is_prompt, {"is_fill": columns > end, "source": source})
 
 
-def logged(objective, key=0):
+def logged(objective):
     @jax.jit
     def metrics(batch):
-        def corrupt(batch):
-            return objective.corrupt(jax.random.key(key), batch, CONTEXT)
+        def view_of(objective):
+            return objective.corrupt(jax.random.key(0), batch, CONTEXT)
 
-        view = corrupt(batch)
+        view = view_of(objective)
         members = source_losses.membership(batch, view, 2)
         parts = view.weights.sum(axis=1) @ members * NATS
-        return source_losses.source_metrics(corrupt, batch, view, members, parts)
+        return source_losses.source_metrics(objective, view_of, batch, members, parts)
 
     found = metrics(two_sources())
     window = Window()
@@ -60,8 +60,10 @@ def logged(objective, key=0):
 OBJECTIVES = {
     "ar": lambda: ar(score_prompt=False),
     "scored_padding": lambda: chain(masked(t_range=EVERY_TOKEN), score_padding(1)),
+    "masked tails": lambda: chain(masked(weighted=False, t_range=(0.3, 0.4)), mask_tails()),
     "unweighted": lambda: masked(weighted=False, t_range=(0.3, 1.0)),
     "scored prompt": lambda: pcd(t_range=EVERY_TOKEN, score_prompt=True, weighted=False),
+    "blocks": lambda: block(size=4, weighted=False, t_range=(0.5, 1.0)),
     "window": lambda: pcd(t_range=EVERY_TOKEN, score_prompt=False, window=4),
     "mix": lambda: pcd(weighted=False, mix={"pcd": 1, "ar": 1, "masked": 1}),
     "own": lambda: own(jnp.sum),

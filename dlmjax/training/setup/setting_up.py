@@ -38,7 +38,14 @@ from dlmjax.training.setup.inspection import check_protocol, infer_decoding
 from dlmjax.training.setup.objective_choice import build_objective
 from dlmjax.training.setup.ordering import choose_order
 from dlmjax.training.setup.origin import find_origin, pace_of
-from dlmjax.training.setup.own import Own, compare_parts, describe_network, describe_objective, describe_optimizer, describe_rewards
+from dlmjax.training.setup.own import (
+    Own,
+    compare_parts,
+    describe_network,
+    describe_objective,
+    describe_optimizer,
+    describe_rewards,
+)
 from dlmjax.training.setup.precedent import check_same_data, precedent_of
 from dlmjax.training.setup.rollout_plan import plan_rollouts
 from dlmjax.training.setup.run import Run
