@@ -99,7 +99,7 @@ def test_a_subject_is_held_out_or_trained_on_and_never_both(tmp_path, kind, form
 
 
 def test_labelled_records_keep_their_labels_on_both_sides(tmp_path):
-    records = [{"text": word(n % 30), "attributes": {"n": n % 30}} for n in range(90)]
+    records = [{"text": word(n // 3), "attributes": {"n": n // 3}} for n in range(90)]
     data = DataSettings(seq_len=16, pack=False, holdout=0.2)
     sources = find_sources(data, print, records)
     tokenizer = tokenizer_specs.byte_tokenizer()

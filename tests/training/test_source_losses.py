@@ -28,11 +28,11 @@ def own(divisor):
 
 
 def two_sources():
-    """Two rows have answers of 1 token, and six have answers of 12. The rest of a row is filled with EOS."""
+    """Two rows have answers of 1 token, and six have longer prompts and answers of 12. EOS fills each row."""
     source = np.array([0, 1, 1, 1, 0, 1, 1, 1])
     columns = np.arange(20)[None]
-    is_prompt = np.broadcast_to(columns < 3, (8, 20))
-    end = 3 + np.where(source, 12, 1)[:, None]
+    is_prompt = columns < np.where(source, 5, 3)[:, None]
+    end = np.where(source, 17, 4)[:, None]
     tokens = np.where(columns < end, 97, EOS)
     return Batch(tokens, np.ones_like(tokens), is_prompt, is_prompt, {"is_fill": columns > end, "source": source})
 
