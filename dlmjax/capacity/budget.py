@@ -57,7 +57,7 @@ def plan_budget(settings: Settings, givens: Givens) -> Budget:
 
 def dry_run_budget(run: Run, report: Report) -> Budget:
     """Reads the data anew, as a dry run keeps none of the tokens that it prepared."""
-    sources, _ = find_sources(run.settings.data, lambda line: None)
+    sources, _ = find_sources(run.settings.data, lambda line: None, reader=run.record.reader)
     rows = sample_rows(run.settings, sources, run.tokenizer, report)
     return count_budget(Rehearsal(run.settings, run.program, rows), run.record.pace)
 

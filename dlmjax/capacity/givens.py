@@ -36,6 +36,7 @@ from dlmjax.training.setup.ordering import choose_order
 from dlmjax.training.setup.origin import find_parent, pace_of
 from dlmjax.training.setup.own import Own
 from dlmjax.training.setup.post_training import starting_pattern
+from dlmjax.training.setup.precedent import precedent_of
 from dlmjax.training.setup.start import (
     checked_settings,
     completed_settings,
@@ -137,7 +138,8 @@ def _as_in_training(
         return with_steps(settings, origin, report), givens
     with scratch_caches() as scratch_for:
         cache = scratch_for(as_path(settings.data.cache_dir) if settings.data.cache_dir else None)
-        corpora = open_corpora(settings.data, *sources, start.data_tokenizer, cache, report, labels)
+        precedent = precedent_of(origin, settings.data)
+        corpora = open_corpora(settings.data, *sources, start.data_tokenizer, cache, report, labels, precedent)
         order = choose_order(settings, corpora, origin, report)
         return with_steps(settings, origin, report, (corpora, order)), givens
 

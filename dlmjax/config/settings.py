@@ -84,7 +84,9 @@ class DataSettings(Group):
     )
     valid: Locations = key((), "validation data, given as `data.train` is")
     valid_names: Texts = key((), "one for each of `data.valid`", binds=Binds.NOTHING, hashed=False, before=())
-    holdout: Annotated[float, Field(gt=0, le=0.5)] = key(0.02, "the share held out when there is no `data.valid`")
+    holdout: Annotated[float, Field(gt=0, le=0.5)] = key(
+        0.02, "the share [held out](data.md#validation-data) when there is no `data.valid`"
+    )
     tokenizer: Location | None = key(
         None, "see [tokenizers](data.md#tokenizers). Unset: a store's or an earlier model's own, or else `bytes`"
     )
@@ -118,7 +120,9 @@ class DataSettings(Group):
     messages_field: str | None = key(None, "the field of a chat's turns")
     chat_template: bool = key(True, "render pairs with the tokenizer's template, if it has one")
     chat_history: NonNegativeInt | None = key(
-        None, "the earlier exchanges of a chat that each answer [is given](data.md#records). Unset: all", before=None
+        None,
+        "the earlier exchanges of a chat that each answer [is given](data.md#records). Unset: all that fit",
+        before=None,
     )
     overlong: Literal["drop", "truncate", "error"] = key(
         "drop", "or `truncate` or `error`, for an example longer than a row", binds=Binds.VALUE

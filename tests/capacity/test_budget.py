@@ -144,7 +144,7 @@ def test_a_plan_counts_both_answers_every_draw_and_the_reference(tmp_path, capsy
 
 
 def test_a_plan_has_the_rollouts_and_the_pattern_of_the_run(tmp_path, capsys):
-    data = write_jsonl(tmp_path / "pairs.jsonl", [{"prompt": "abcd", "response": "123"}] * 40)
+    data = write_jsonl(tmp_path / "pairs.jsonl", [{"prompt": f"ab{n:02}", "response": "123"} for n in range(40)])
     blocks = {"objective.name": "block", "objective.block.size": 4, "train.steps": 1, "eval.samples": 0}
     assert main(tiny_flags(data, tmp_path / "base", blocks | {"model.vocab_size": 2**12})) == 0
     changes = {"objective.name": "reward", "rollout.reward": "number", "rollout.max_new_tokens": 8}

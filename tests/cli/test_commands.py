@@ -52,7 +52,7 @@ def test_train_ends_with_samples_and_commands_that_work(run, tmp_path, monkeypat
 
 def test_a_run_on_pairs_that_draws_no_samples_suggests_a_prompt_of_its_own(run, tmp_path):
     pairs = write_jsonl(tmp_path / "pairs.jsonl", [{"prompt": "2+2=", "response": "4"}] * 100)
-    out = run(*tiny_flags(pairs, tmp_path / "run", {"eval.samples": 0}))
+    out = run(*tiny_flags(pairs, tmp_path / "run", {"eval.samples": 0, "data.valid": pairs}))
     assert "--prompt=2+2=" in shlex.split(out.partition("Next, try:\n")[2])
 
 

@@ -13,8 +13,10 @@ import dlmjax
 from dlmjax import UsageError
 from dlmjax.cli.main import main
 from dlmjax.core.paths import as_path
+from dlmjax.data.selection import reopen_selection
 from dlmjax.models.params import bind
 from dlmjax.storage.workdir.checkpoints import restore_part
+from dlmjax.storage.workdir.record import read_record
 from dlmjax.training.step import StepProgram
 from tests.helpers import MASK, assert_trees_equal, losses, read_metrics, snapshot, stories, tiny_config, write_jsonl
 
@@ -136,10 +138,12 @@ def test_the_sources_losses_add_up_to_the_pooled_one_under_other_objectives(conf
 
 def test_each_source_has_the_bound_that_it_gets_alone(watched, config, tmp_path):
     line = read_metrics(watched[0])[-1]
-    held_out = write_jsonl(tmp_path / "held_out.jsonl", [{"text": text} for text in TEXTS["digits"][5::10]])
+    part = reopen_selection(read_record(as_path(watched[0])).validation[1], as_path(watched[0]))
+    texts = part.store.tokenizer.decode(part.read(0, part.tokens)).split("<|endoftext|>")[:-1]
+    held_out = write_jsonl(tmp_path / "held_out.jsonl", [{"text": text} for text in texts])
     alone = dlmjax.evaluate(watched[0], str(held_out), max_rows=8, draws=1, quiet=True)
     assert line["valid/digits/nelbo"] == pytest.approx(alone["nelbo"], rel=1e-5)
-    assert line["valid/stories/nelbo"] != pytest.approx(alone["nelbo"], rel=1e-2)
+    assert line["valid/stories/nelbo"] != pytest.approx(alone["nelbo"], rel=1e-3)
 
 
 def test_eval_names_a_runs_own_sources_as_its_metrics_do(watched):

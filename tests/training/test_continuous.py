@@ -45,6 +45,7 @@ def test_a_model_of_pairs_is_post_trained_sampled_evaluated_and_diagnosed(tmp_pa
     answers = {"Hi": "a b c", "Bye": "x y z"}
     pairs = write_jsonl(tmp_path / "pairs.jsonl", [{"prompt": q, "response": a} for q, a in answers.items()] * 100)
     changes = CONTINUOUS | {"data.seq_len": 10, "train.steps": 300, "optimizer.schedule_steps": 300, "eval.every": 300}
+    changes["data.valid"] = str(pairs)
     train(pairs, tmp_path / "base", changes)
     penalty = {
         "init_from": tmp_path / "base",

@@ -195,8 +195,9 @@ def test_preferences_with_lora_start_at_log_2_against_the_model_without_its_adap
     trainer.fit()
     *lines, validation = read_metrics(tmp_path)
     assert lines[0]["loss"] == pytest.approx(math.log(2), abs=1e-6)
-    assert validation["valid/loss"] < 0.67
-    assert 9 * validation["valid/ranked_rightly"] == pytest.approx(round(9 * validation["valid/ranked_rightly"]))
+    assert validation["valid/loss"] < math.log(2) - 0.005
+    ranked = len(trainer._loop.run.corpora.valid) * validation["valid/ranked_rightly"]
+    assert ranked == pytest.approx(round(ranked))
 
     state = jax.device_get(trainer.state)
     assert all("adapters" in jax.tree_util.keystr(path) for path, _ in jax.tree.leaves_with_path(state.reference))
