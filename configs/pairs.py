@@ -11,6 +11,7 @@ def get_config() -> ConfigDict:
     config.model.update(width=96, conv=5)
     # An answer starts from nothing but masks, so t must reach 1.
     config.objective.update(weight_cap=3.0, t_range=(0.2, 1.0), masked_tails=True)
+    config.objective.block.size = 4
     config.optimizer.update(learning_rate=0.01, embedding_learning_rate=0.02, decay_share=0.6, final_ratio=0.0)
     config.train.steps = 3000
     config.log.every = 10

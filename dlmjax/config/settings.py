@@ -381,6 +381,11 @@ class ObjectiveSettings(Group):
     custom: Any = key(
         None, "your own `Objective`, which wins over the name. The workdir records only the name `custom`", exclude=True
     )
+    extend_custom: bool = key(
+        True,
+        "your own [chain](objectives.md#stages) takes `t_range`, `weight_cap` and `masked_tails`",
+        before=False,
+    )
     schedule: Literal["linear", "cosine", "polynomial"] = key("linear", "of masking; or `cosine` or `polynomial`")
     power: Annotated[float, Field(ge=1)] = key(2.0, "of the `polynomial` schedule")
     t_range: tuple[Share, Share] = key((0.001, 1.0), "the range that t is drawn from")

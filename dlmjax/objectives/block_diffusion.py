@@ -1,5 +1,6 @@
 """Block diffusion (BD3-LM, arXiv:2503.09573; LLaDA2, arXiv:2512.15745), alone and with PCD."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -48,7 +49,6 @@ def block(
         t_per_block = not whole.uses_slack
     if t_per_block and whole.uses_slack:
         raise UsageError("In CTC-S one t sets a row's slack and its masks. Unset t_per_block.")
-    t_range = options.get("t_range", T_RANGE)
 
     def block_layout(draft: Draft) -> Layout:
         size_now = jnp.asarray(size)
@@ -56,7 +56,7 @@ def block(
             size_now = jnp.where(draft.context.step < until, earlier, size_now)
         return prefix_layout(draft.roles.segments, draft.roles.causal, size_now)
 
-    def block_times(key: PRNGKeyArray, draft: Draft) -> Draft:
+    def block_times(t_range: tuple[float, float], key: PRNGKeyArray, draft: Draft) -> Draft:
         numbers = _block_numbers(block_layout(draft))
         return draft._replace(t=draw_times(key, len(numbers), t_range, numbers))
 
@@ -66,7 +66,8 @@ def block(
 
     stages = [Stage("two_streams", add_clean_stream, keeps_bound=True)]
     if t_per_block:
-        stages.append(Stage("block_times", block_times, before="rates", keeps_bound=True, stream=TIME_STREAM))
+        draw = functools.partial(block_times, options.get("t_range", T_RANGE))
+        stages.append(Stage("block_times", draw, before="rates", keeps_bound=True, stream=TIME_STREAM))
     return chain(whole, *stages)._replace(pattern=_in_blocks(whole.pattern, size))
 
 

@@ -40,13 +40,12 @@ def denoising(
     With `weighted` off, m'/m is dropped and the denominator counts the scored positions. `roles_are_tight` says
     that each counted token is scored once, with all the context that the chain rule gives it.
     """
+    _check_t_range(t_range)
     low, high = t_range
-    if not 0 < low <= high <= 1:
-        raise UsageError(f"t_range must satisfy 0 < low <= high <= 1; got {t_range}.")
     corrupt = Corruption(
         (
             _roles(cast_roles),
-            times(t_range),
+            _times(t_range),
             _rates(schedule),
             Stage("mask", _mask, stream=_MASK_STREAM),
             Stage("lay_out", _lay_out),
@@ -59,6 +58,27 @@ def denoising(
     return Objective(corrupt, loss, pattern=pattern, is_bound=is_bound)
 
 
+def with_t_range(objective: Objective, t_range: tuple[float, float]) -> Objective:
+    """Makes a chain draw t from this range, unless it was given one of its own."""
+    assert isinstance(objective.corrupt, Corruption)
+    _check_t_range(t_range)
+
+    def narrowed(stage: Stage) -> Stage:
+        draw = stage.apply
+        if stage.stream == TIME_STREAM and isinstance(draw, functools.partial) and draw.args == (T_RANGE,):
+            return stage._replace(apply=functools.partial(draw.func, t_range))
+        return stage
+
+    corrupt = Corruption(tuple(map(narrowed, objective.corrupt.stages)))
+    return objective._replace(corrupt=corrupt, is_bound=objective.is_bound and t_range == T_RANGE)
+
+
+def _check_t_range(t_range: tuple[float, float]) -> None:
+    low, high = t_range
+    if not 0 < low <= high <= 1:
+        raise UsageError(f"t_range must satisfy 0 < low <= high <= 1; got {t_range}.")
+
+
 def _roles(cast_roles: CastRoles) -> Stage:
     def apply(key: PRNGKeyArray, draft: Draft) -> Draft:
         return draft._replace(roles=cast_roles(key, draft.batch))
@@ -66,8 +86,7 @@ def _roles(cast_roles: CastRoles) -> Stage:
     return Stage("roles", apply, stream=_ROLE_STREAM)
 
 
-def times(t_range: tuple[float, float]) -> Stage:
-    """Its `apply.args` hold the range, so that a chain's can be read."""
+def _times(t_range: tuple[float, float]) -> Stage:
     return Stage("times", functools.partial(_draw_times, t_range), stream=TIME_STREAM)
 
 

@@ -98,3 +98,37 @@ def test_unigram_entropy():
     tokens = np.array([0, 0, 1, 2] * 5)
     selection = types.SimpleNamespace(tokens=20, read=lambda start, stop: tokens[start:stop])
     assert unigram_entropy([selection], 5) == pytest.approx(1.5 * np.log(2))
+
+
+@pytest.mark.parametrize(
+    ("pattern", "scored"),
+    [
+        (Pattern("causal"), 3),
+        (Pattern("block_causal", block_size=4), 6),
+        (Pattern("pcd_blocks", block_size=4), 4),
+        (Pattern("pcd", block_size=4), 4),
+    ],
+    ids=str,
+)
+def test_padding_counts_only_as_far_as_the_decoder_writes_it(pattern, scored):
+    model = language_model(pattern)
+    uniform = dataclasses.replace(model, params=model.params | {"head": 0 * model.params["head"]})
+    bound = continuation_bound(uniform, [row([1, 2, 3, 4, *[EOS] * 8], prompt=2, fill=7)])
+    assert (bound.tokens, bound.nelbo) == (3, pytest.approx(scored / 3 * np.log(257)))
+
+
+def test_a_published_model_reads_its_bos_before_each_document(monkeypatch):
+    model = dataclasses.replace(language_model(Pattern("causal")), published=True)
+    monkeypatch.setattr(type(model.tokenizer), "start_ids", [1])
+
+    def nats(tokens):
+        log_probs = jax.nn.log_softmax(model.logits([[1, *tokens]])[0].at[:, MASK].set(-np.inf))
+        return [-log_probs[position, tokens[position]] for position in range(2, 4)]
+
+    first, second = [5, 9, 200, 31], [7, 8, 9, 10]
+    two = row([*first, *second, EOS], segments=[1] * 4 + [2] * 4 + [0])
+    assert continuation_bound(model, [two], prefix_ratio=0.5).nelbo == pytest.approx(
+        np.mean(nats(first) + nats(second)), rel=1e-5
+    )
+    in_a_template = row([1, *first], prompt=3)
+    assert continuation_bound(model, [in_a_template]).nelbo == pytest.approx(np.mean(nats(first)), rel=1e-5)

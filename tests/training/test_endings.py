@@ -13,7 +13,7 @@ TOKENS = LENGTHS.mean() + 1  # With the EOS.
 ENTROPY = {"text": math.log(len(LETTERS) * len(LENGTHS)) / TOKENS, "pairs": math.log(len(LENGTHS)) / TOKENS}
 PRESETS = ("plain", "tiny", "pairs", "task", "quickstart", "small")
 OBJECTIVES = ("pcd", "masked", "ar", "block", "hybrid")
-SAMPLES = 256
+SAMPLES = 768
 
 
 def records(kind, count, seed):

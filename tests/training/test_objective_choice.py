@@ -1,8 +1,16 @@
+import numpy as np
 import pytest
 
-from dlmjax import UsageError
+import dlmjax
+from dlmjax import UsageError, objectives
+from dlmjax.config.files import presets
+from dlmjax.config.parsing import parse_settings
 from dlmjax.config.settings import ObjectiveSettings
+from dlmjax.testing import make_batch, make_view
 from dlmjax.training.setup.objective_choice import build_objective, ignored_objective_keys
+from dlmjax.training.setup.own import Own
+from dlmjax.training.setup.start import with_reading_settled
+from tests.helpers import assert_trees_equal
 
 
 @pytest.mark.parametrize(
@@ -35,3 +43,37 @@ def test_the_keys_that_an_objective_does_not_read_are_listed(keys, ignored):
 def test_a_method_that_would_go_unused_is_refused(keys, message):
     with pytest.raises(UsageError, match=message):
         build_objective(ObjectiveSettings(**keys))
+
+
+@pytest.mark.parametrize("preset", presets())
+def test_every_preset_takes_every_objective_by_its_name_alone(preset):
+    for name in ("pcd", "masked", "ar", "block", "hybrid"):
+        config = dlmjax.load_config(preset)
+        config.objective.name = name
+        settings = with_reading_settled(parse_settings(config), Own())
+        assert (build_objective(settings.objective).pattern.attention == "causal") == (name == "ar")
+        assert ignored_objective_keys(settings.objective) == []
+
+
+def view_of(config, custom=None):
+    objective = build_objective(parse_settings(config, custom).objective)
+    return make_view(objective, make_batch([("q", "a" * size) for size in range(1, 9)], seq_len=16, eos_fill=True))
+
+
+@pytest.mark.parametrize("preset", ["plain", "tiny", "pairs"])
+@pytest.mark.parametrize("name", ["pcd", "masked", "block", "hybrid"])
+def test_a_users_chain_is_trained_as_the_presets_own_is(preset, name):
+    config = dlmjax.load_config(preset)
+    config.objective.name = name
+    assert_trees_equal(view_of(config, getattr(objectives, name)()), view_of(config))
+
+
+def test_what_a_users_chain_sets_itself_stays():
+    config = dlmjax.load_config("tiny")
+    own = objectives.chain(objectives.masked(t_range=(0.1, 0.1)), objectives.cap_weights(7.0))
+    config.objective.masked_tails = False
+    view = view_of(config, own)
+    np.testing.assert_allclose(view.extras["t"], 0.1)
+    np.testing.assert_allclose(view.weights.max(), 7 / (8 * 15))
+    config.objective.extend_custom = False
+    assert view_of(config, objectives.masked()).extras["t"].max() > 0.8

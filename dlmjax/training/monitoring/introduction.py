@@ -14,6 +14,8 @@ from dlmjax.training.monitoring.data_summary import describe_data
 from dlmjax.training.setup.objective_choice import ignored_objective_keys
 from dlmjax.training.setup.run import Run
 
+_LEVERS = ("objective.t_range", "objective.weight_cap")
+
 
 def introduce(run: Run, terminal: Terminal, cluster: AbstractMesh | None = None) -> None:
     """A dry run may be for a `cluster` that is elsewhere."""
@@ -34,8 +36,9 @@ def introduce(run: Run, terminal: Terminal, cluster: AbstractMesh | None = None)
         terminal.say(line)
     row = run.corpora.first_row
     terminal.say(describe_example(row.tokens, int(row.is_prompt.sum()), run.tokenizer))
-    # A preset's keys for one objective need no note under another.
-    ignored = [key for key in ignored_objective_keys(settings.objective) if key in settings.provenance["set"]]
+    # A preset's keys for one objective need no note under another, unless a user's will be compared with it.
+    noted = {*settings.provenance["set"], *(_LEVERS if settings.objective.name == "custom" else ())}
+    ignored = [key for key in ignored_objective_keys(settings.objective) if key in noted]
     if ignored:
         terminal.say(f"Note: the {settings.objective.name} objective does not read {', '.join(ignored)}.")
     if not (run.process.has_bound or run.process.has_sampler):

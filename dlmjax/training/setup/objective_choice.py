@@ -10,28 +10,24 @@ from dlmjax.config.settings import ObjectiveSettings, Settings
 from dlmjax.core.errors import UsageError
 from dlmjax.models.config import LatentConfig
 from dlmjax.objectives import Objective
+from dlmjax.objectives.denoising import with_t_range
 from dlmjax.objectives.latent_classifier import classifier
+from dlmjax.objectives.recipe import Corruption
 from dlmjax.training.setup import method_choice
 from dlmjax.training.setup.method_choice import Read
 
 
 def build_objective(settings: ObjectiveSettings) -> Objective:
-    if settings.name == "custom":
-        if not isinstance(settings.custom, Objective):
-            raise UsageError(
-                "A custom objective must be a dlmjax.Objective, given as config.objective.custom or as "
-                f"dlmjax.train(..., objective=...); got {settings.custom!r}."
-            )
-        return settings.custom
     objective, ignored = _build(settings)
-    _refuse_unused_methods(settings, ignored)
+    if settings.name != "custom":
+        _refuse_unused_methods(settings, ignored)
     return objective
 
 
 def without_unread_keys(settings: Settings) -> Settings:
     """Drops what a preset set for its own objective, where the user has chosen one that does not read it."""
     given = settings.provenance.get("set", ())
-    if "objective.name" not in given:
+    if "objective.name" not in given or settings.objective.name == "custom":
         return settings
     defaults = flatten(Settings().model_dump())
     unread = [key for key in ignored_objective_keys(settings.objective) if key not in given]
@@ -94,14 +90,19 @@ def _denoising_options(read: Read) -> dict[str, Any]:
     }
 
 
-def _with_levers(objective: Objective, read: Read) -> Objective:
-    stages: list[objectives.Stage | objectives.LossStage] = []
-    if read("weighted") and read("weight_cap") is not None:
+def _preset_stages(objective: Objective, read: Read, weighted: bool) -> list[objectives.Stage]:
+    stages = []
+    if weighted and read("weight_cap") is not None:
         stages.append(objectives.cap_weights(read("weight_cap")))
-    assert objective.pattern is not None
     # Blocks hide the padding by themselves.
-    if not objective.pattern.block_size and read("masked_tails"):
+    if not getattr(objective.pattern, "block_size", None) and read("masked_tails"):
         stages.append(objectives.mask_tails())
+    return stages
+
+
+def _with_levers(objective: Objective, read: Read) -> Objective:
+    assert objective.pattern is not None
+    stages: list[objectives.Stage | objectives.LossStage] = [*_preset_stages(objective, read, read("weighted"))]
     if read("weighted") and read("scored_padding") is not None:
         stages.append(objectives.score_padding(read("scored_padding")))
     elif read("weighted") and objective.pattern.has_blocks and read("block.skip_padding"):
@@ -112,6 +113,22 @@ def _with_levers(objective: Objective, read: Read) -> Objective:
     if read("editing.weight"):
         stages += objectives.Editing(**read("editing").model_dump()).stages()
     return objectives.chain(objective, *stages)
+
+
+def _custom(read: Read) -> Objective:
+    """A user's chain gets what the presets add to a built-in one, so that the two differ only in the user's stages."""
+    objective = read("custom")
+    if not isinstance(objective, Objective):
+        raise UsageError(
+            "A custom objective must be a dlmjax.Objective, given as config.objective.custom or as "
+            f"dlmjax.train(..., objective=...); got {objective!r}."
+        )
+    if not (read("extend_custom") and isinstance(objective.corrupt, Corruption)):
+        return objective
+    own = objective.corrupt.stages
+    taken = {stage.name for stage in own} | {name for stage in own for name, _ in stage.refuses}
+    stages = [stage for stage in _preset_stages(objective, read, weighted=True) if stage.name not in taken]
+    return objectives.chain(with_t_range(objective, read("t_range")), *stages)
 
 
 def _pcd_options(read: Read) -> dict[str, Any]:
@@ -149,7 +166,7 @@ _BUILDERS: dict[str, Callable[[Read], Objective]] = {
     "hybrid": _hybrid,
     "continuous": _continuous,
     "classifier": _classifier,
-    "custom": lambda read: read("custom"),
+    "custom": _custom,
     "preference": method_choice.preference,
     "reward": method_choice.reward,
     "distill": method_choice.distill,

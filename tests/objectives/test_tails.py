@@ -1,0 +1,33 @@
+import jax
+import numpy as np
+
+from dlmjax.objectives import chain, mask_tails, masked
+from dlmjax.testing import make_batch
+from tests.helpers import CONTEXT, assert_trees_equal
+
+OBJECTIVE = chain(masked(t_range=(0.01, 0.01)), mask_tails())
+
+
+def masks(answers, draws=400):
+    batch = make_batch([("q", answer) for answer in answers], seq_len=16, eos_fill=True)
+    keys = jax.random.split(jax.random.key(0), draws)
+    return np.asarray(jax.vmap(lambda key: OBJECTIVE.corrupt(key, batch, CONTEXT).extras["is_masked"])(keys))
+
+
+def test_a_rows_masks_say_nothing_of_its_own_length():
+    short, long, full = (masks(["abc", own])[:, 1] for own in ("a", "abcdefgh", "a" * 14))
+    assert_trees_equal([short, short], [long, full])
+
+
+def test_the_tail_starts_anywhere_within_twice_the_other_rows_answer():
+    # That answer has four tokens with its EOS.
+    expected = np.concatenate([[0], np.minimum(np.arange(15) / 8, 1)])
+    np.testing.assert_allclose(masks(["abc", "a"])[:, 1].mean(axis=0), expected, atol=0.08)
+
+
+def test_rows_without_padding_are_left_alone():
+    batch = make_batch(["abcdefgh", "ijklmnop"])
+    views = (
+        objective.corrupt(jax.random.key(0), batch, CONTEXT) for objective in (masked(), chain(masked(), mask_tails()))
+    )
+    assert_trees_equal(*views)
