@@ -32,7 +32,7 @@ def measure(preset, objective, kind, workdir):
     # Only the sizes change: a trained tokenizer would make each text one token, and a block would be the whole row.
     config.data.update(train=(), tokenizer="bytes", seq_len=24)
     config.objective.block.size = 8
-    config.train.steps = 600
+    config.train.steps = 600 if config.model.conv else 1500
     config.eval.update(every=0, measures=(), samples=0)
     config.mesh.data = 1
     lm = dlmjax.train(config, workdir, data=records(kind, 20_000, 0), quiet=True)
