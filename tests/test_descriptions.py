@@ -119,6 +119,12 @@ def test_a_text_starts_after_an_eos_if_it_did_in_training(attention):
     assert lm.generate_ids([[]], max_new_tokens=16, **options) == plain.generate_ids([[EOS]], **options)
 
 
+@pytest.mark.parametrize(("seq_len", "ending"), [(16, "unknown"), (20, "separator")])
+def test_no_eos_is_put_before_texts_that_always_began_their_rows(seq_len, ending, tmp_path):
+    texts = [{"text": f"{number:07}"} for number in range(200)]
+    assert train(tmp_path, texts, {"data.seq_len": seq_len}).ending == ending
+
+
 @pytest.mark.parametrize(("prompt", "slots"), [(10, 30), (35, 10), (90, 6)])
 def test_a_padded_model_gets_the_rest_of_its_row(prompt, slots):
     lm = dataclasses.replace(language_model(Pattern("pcd")), ending="padding", row_length=40)

@@ -72,9 +72,12 @@ def _decodes_alike(parent: Description, child: Description) -> bool:
 
 def _ending(settings: Settings, corpora: Corpora) -> Ending:
     data = settings.data
-    if data.pack and not all(part.store.pairs for part in corpora.selections):
-        return "unknown" if data.separate_documents else "separator"
-    return "padding" if data.eos_fill else "unknown"
+    texts = [part.store for part in corpora.selections if not part.store.pairs]
+    if not (data.pack and texts):
+        return "padding" if data.eos_fill else "unknown"
+    # Where texts of one length fill the rows exactly, each row starts with a text and never with an EOS.
+    is_aligned = all(data.seq_len % (store.tokens / store.documents) == 0 for store in texts)
+    return "unknown" if data.separate_documents or is_aligned else "separator"
 
 
 def _prompt_format(corpora: Corpora, tokenizer: Tokenizer) -> PromptFormat:
