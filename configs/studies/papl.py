@@ -79,6 +79,7 @@ def paper() -> Study:
     judge = published("openai-community/gpt2-large")
     samples = Measure("samples", max_rows=published(5000), steps=published(128), top_p=published(0.9), temperature=1.0)
     samples = samples.but(judge=judge, mauve_judge="openai-community/gpt2-large", data=in_data("openwebtext/test"))
+    samples = samples.but(max_new_tokens=1024)
     figures = {
         "masked, ancestral": {"mauve": 0.015, "perplexity": 61.5, "entropy": 5.52},
         "PAPL, p2": {"mauve": 0.067, "perplexity": 24.33, "entropy": 5.16},

@@ -95,11 +95,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     from dlmjax.core.paths import as_path, write_json, write_whole
-    from dlmjax.data.pieces import ReadOptions, inherited_options
     from dlmjax.display.console import Terminal, printable
     from dlmjax.display.report import headlines, render_report
-    from dlmjax.evaluation.diagnostics.protocol import Protocol
-    from dlmjax.evaluation.diagnostics.run import DEFAULT_SEQ_LEN, Diagnosis
+    from dlmjax.evaluation.diagnostics.run import Diagnosis
     from dlmjax.inference.loading import describe, load_stored
     from dlmjax.parallel import hosts
     from dlmjax.storage.finding import shared_model
@@ -118,19 +116,9 @@ def run(args: argparse.Namespace) -> None:
 
     network = run_code(args.code)
     stored = {name: find(name) for name in (args.model, *args.others)}
-    trained = [model.run_config["data"] for model in stored.values() if model.run_config]
-    seq_len = min(
-        min((data["seq_len"] for data in trained), default=DEFAULT_SEQ_LEN),
-        *(model.config.context_length for model in stored.values()),
-    )
-    reading = ReadOptions(**inherited_options(trained[0] if trained else {}, given(args, READ_OPTIONS)))
-    if args.eos_fill is None:
-        args.eos_fill = any(data["eos_fill"] and not data["pack"] for data in trained)
-    args.seq_len = args.seq_len or seq_len
     terminal = Terminal()
-    protocol = Protocol(**given(args, _PROTOCOL))
-    diagnosis = Diagnosis(args.data, reading, protocol, terminal)
-    diagnosis.check(stored)
+    diagnosis = Diagnosis(stored, args.data, given(args, (*_PROTOCOL, *READ_OPTIONS)), terminal)
+    protocol = diagnosis.protocol
     out = as_path(args.out or f"runs/diagnosis/{Path(args.model).name.replace(':', '_')}")
     if hosts.is_leader():
         if out.exists() and not out.is_dir():

@@ -1,1 +1,1 @@
-"""Measures of a trained model."""
+"""Metrics of a trained model."""

@@ -1,96 +1,105 @@
-"""The share of a task's problems that a model solves."""
+"""Metrics of tasks with exact answers: the problems that a model solves, and the errors that it repairs."""
 
 import math
-from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+import random
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 from dlmjax.core.errors import UsageError
 from dlmjax.data.chat import ChatFormat
 from dlmjax.data.tasks import names
 from dlmjax.data.tasks.task import Task
-from dlmjax.evaluation.completion import Progress, complete, no_progress, start_ids
+from dlmjax.evaluation.completion import answer, start_ids
+from dlmjax.evaluation.options import Options, Scorer, counts
+from dlmjax.evaluation.rows import HeldOut
 from dlmjax.inference.language_model import LanguageModel
 
 _PROBLEMS = 1000
-_USUAL_ROOM = 128
+_TRIES = 100
 _Z_95 = 1.959964
 
-
-class Attempt(NamedTuple):
-    prompt: str
-    answer: str
-    is_right: bool
+_Problems = Sequence[tuple[str, str]]
+_TaskMetric = Callable[[LanguageModel, Mapping[str, Any], Options, str, Task, _Problems], dict[str, Any]]
 
 
 def accuracy(model: LanguageModel, task: Task | str, *, limit: int | None = None, **decoding: Any) -> dict[str, Any]:
     """Returns the `accuracy` on a task's test problems, its 95% Wilson `accuracy_interval`, and how many `problems`.
 
+    A problem that does not fit the model's context counts as wrong, and `scored/accuracy` counts the others.
+
     Args:
       model: the model to test.
       task: a `Task`, or a name such as `task:sudoku:size=6`, whose options may choose another split.
       limit: use only this many problems. By default up to 1,000.
-      **decoding: the keywords of `generate`. Decoding is greedy by default.
+      **decoding: the keywords of `generate`.
 
     >>> dlmjax.accuracy(dlmjax.load("runs/mine"), "task:addition:digits=2", limit=4)["problems"]
     4
     """
-    if limit is not None and limit < 1:
-        raise UsageError(f"limit must be at least 1; got {limit}.")
+    options = Options(limit=limit)
     if isinstance(task, Task):
-        return figures_of(attempts(model, task, list(task.draw("test", limit or _PROBLEMS)), **decoding))
+        return solved(model, decoding, options, "task", task, list(task.draw("test", limit or _PROBLEMS)))
     if not names.is_task(task):
         raise UsageError(f"Give a dlmjax.Task, or a name such as task:addition; got {task!r:.60}.")
-    return figures_by_task(attempt_tasks(model, [task], limit, **decoding))
+    return on_each_task(solved, HeldOut(model.as_stored(), [task]), options)(model, decoding)
 
 
-def attempt_tasks(
-    model: LanguageModel, tasks: Sequence[str], limit: int | None, progress: Progress = no_progress, **decoding: Any
-) -> dict[str, list[Attempt]]:
-    sets = {task: names.parse(names.in_split(task, "test")) for task in tasks}
-    return {
-        task: attempts(model, problems.task, list(problems.pairs(limit)), progress, **decoding)
-        for task, problems in sets.items()
+def on_each_task(metric: _TaskMetric, data: HeldOut, options: Options) -> Scorer:
+    """With several tasks, each result's name ends with its task's."""
+    if not data.tasks:
+        raise UsageError("accuracy and repair need a task:NAME among the data. For pairs, name exact_match.")
+    sets = {name: names.parse(names.in_split(name, "test")) for name in data.tasks}
+    problems = {name: list(one.pairs(options.items)) for name, one in sets.items()}
+    return lambda model, decoding: {
+        f"{key}/{name}" if len(sets) > 1 else key: value
+        for name, one in sets.items()
+        for key, value in metric(model, decoding, options, name, one.task, problems[name]).items()
     }
 
 
-def attempts(
-    model: LanguageModel,
-    task: Task,
-    problems: Sequence[tuple[str, str]],
-    progress: Progress = no_progress,
-    **decoding: Any,
-) -> list[Attempt]:
-    """An answer has the rest of the row, as in training, so that its room does not tell its length."""
-    prompts = prompt_ids(model, [prompt for prompt, _ in problems])
-    longest = max(map(len, model.tokenizer.encode_batch([answer for _, answer in problems])))
-    room = model.config.context_length - max(map(len, prompts))
-    if room < longest:
-        raise UsageError(
-            f"These problems take up to {max(map(len, prompts)) + longest} tokens, and the model's context has "
-            f"{model.config.context_length}. Name the task with the options that the model was trained on."
-        )
-    defaults: dict[str, Any] = {"max_new_tokens": min(room, max(_USUAL_ROOM, longest + 1)), "temperature": 0.0}
-    if _is_chat(model):
-        defaults["eos_ids"] = ChatFormat(model.tokenizer).end_of_turn()
-    answers = map(str.strip, complete(model, prompts, defaults, decoding, progress=progress))
-    return [
-        Attempt(prompt, answer, bool(task.check(prompt, answer)))
-        for (prompt, _), answer in zip(problems, answers, strict=True)
+def solved(
+    model: LanguageModel, decoding: Mapping[str, Any], options: Options, name: str, task: Task, problems: _Problems
+) -> dict[str, Any]:
+    prompts = [prompt for prompt, _ in problems]
+    samples = answer(model, prompt_ids(model, prompts), decoding, progress=options.progress)
+    answers = [None if sample is None else sample.text.strip() for sample in samples]
+    items = [
+        {
+            "task": name,
+            "prompt": prompt,
+            "answer": text,
+            "is_right": text is not None and bool(task.check(prompt, text)),
+        }
+        for prompt, text in zip(prompts, answers, strict=True)
     ]
+    options.on_items(items, model, decoding)
+    right = sum(bool(item["is_right"]) for item in items)
+    results = {"accuracy": right / len(items), "accuracy_interval": wilson(right, len(items)), "problems": len(items)}
+    return results | counts("accuracy", len(items), len(items) - answers.count(None))
 
 
-def figures_of(tried: Sequence[Attempt]) -> dict[str, Any]:
-    right = sum(attempt.is_right for attempt in tried)
-    return {"accuracy": right / len(tried), "accuracy_interval": wilson(right, len(tried)), "problems": len(tried)}
+def repaired(
+    model: LanguageModel, decoding: Mapping[str, Any], options: Options, name: str, task: Task, problems: _Problems
+) -> dict[str, Any]:
+    """Returns the share of spoilt answers that `correct` makes right, and of right ones that it leaves unchanged.
 
-
-def figures_by_task(by_task: Mapping[str, Sequence[Attempt]]) -> dict[str, Any]:
-    """With several tasks, each figure's name ends with its task's."""
-    return {
-        f"{name}/{task}" if len(by_task) > 1 else name: value
-        for task, tried in by_task.items()
-        for name, value in figures_of(tried).items()
-    }
+    An answer is spoilt by one character, which is replaced by another that answers have.
+    """
+    rng = random.Random(0)
+    alphabet = sorted({character for _, right in problems for character in right})
+    spoilt = [_spoilt(task, prompt, right, alphabet, rng) for prompt, right in problems]
+    prompts = prompt_ids(model, [prompt for prompt, _ in problems])
+    fitting = [
+        (prompt, ids, wrong, right)
+        for (prompt, right), ids, wrong in zip(problems, prompts, spoilt, strict=True)
+        if len(ids) + max(map(len, model.tokenizer.encode_batch([wrong, right]))) <= model.config.context_length
+    ]
+    drafts = [wrong for _, _, wrong, _ in fitting] + [right for *_, right in fitting]
+    corrected = model.correct(drafts, prompts=[ids for _, ids, _, _ in fitting] * 2, **decoding)
+    mended = sum(bool(task.check(prompt, text)) for (prompt, *_), text in zip(fitting, corrected, strict=False))
+    kept = sum(right == text for (*_, right), text in zip(fitting, corrected[len(fitting) :], strict=True))
+    results = {"repaired": mended / len(problems), "left_alone": kept / len(problems)}
+    return results | counts("repair", len(problems), len(fitting))
 
 
 def wilson(right: int, total: int) -> list[float]:
@@ -103,6 +112,15 @@ def wilson(right: int, total: int) -> list[float]:
     spread = _Z_95 * math.sqrt(right * (total - right) / total + _Z_95**2 / 4)
     low, high = ((centre + sign * spread) / (total + _Z_95**2) for sign in (-1, 1))
     return [low if right else 0.0, high if right < total else 1.0]
+
+
+def _spoilt(task: Task, prompt: str, right: str, alphabet: Sequence[str], rng: random.Random) -> str:
+    for _ in range(_TRIES):
+        place = rng.randrange(len(right))
+        changed = right[:place] + rng.choice(alphabet) + right[place + 1 :]
+        if not task.check(prompt, changed):
+            return changed
+    raise ValueError(f"No single character makes {right!r} a wrong answer to {prompt!r}.")
 
 
 def _is_chat(model: LanguageModel) -> bool:

@@ -1,17 +1,21 @@
-"""Decodes a benchmark's prompts, which were written with no thought for this model's context."""
+"""Decodes prompts that were written with no thought for this model's context. Each one's room is its own."""
 
+import collections
 import dataclasses
 import logging
 import warnings
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from dlmjax.core.errors import UsageError
 from dlmjax.inference.language_model import LanguageModel
 from dlmjax.processes.choice import implied_process
 from dlmjax.processes.types import Progress
+from dlmjax.sampling import Sample, Shift
 
 _PROMPTS_A_CALL = 256
+_LENGTHS_A_CONTEXT = 16
+"""A benchmark's shortened outputs take few lengths, as each length compiles a loop."""
 _logger = logging.getLogger(__name__)
 
 
@@ -38,6 +42,39 @@ def as_decoded(model: LanguageModel, decoding: Mapping[str, Any]) -> LanguageMod
     )
 
 
+def shifting(model: LanguageModel, share: float | None) -> dict[str, Any]:
+    """Returns the decoding arguments of CTC-S's intervention, which moves this share of the content tokens."""
+    if not share:
+        return {}
+    ends = (model.tokenizer.eos_id, *model.decoding.get("eos_ids", ()))
+    return {"hook": Shift(share=share, eos_ids=ends, slack_id=model.config.slack_id), "trace": True}
+
+
+def answer(
+    model: LanguageModel,
+    prompts: Sequence[Sequence[int]],
+    decoding: Mapping[str, Any],
+    *,
+    defaults: Mapping[str, Any] | None = None,
+    progress: Progress = no_progress,
+) -> list[Sample | None]:
+    """Returns each whole prompt's sample, or None if the prompt fills the context.
+
+    The canvas is the model's default. A `max_new_tokens` that is asked for gives way to what a prompt leaves.
+    """
+    context = model.config.context_length
+    asked = model.options(decoding).max_new_tokens
+    is_limited = asked is not None and not _slides(model, decoding)
+    fitting = [index for index, prompt in enumerate(prompts) if len(prompt) < context]
+    requests = [
+        _Request(prompts[index], (), min(asked, context - len(prompts[index])) if is_limited else asked)
+        for index in fitting
+    ]
+    options = model.process.known(**defaults or {}) | dict(decoding)
+    samples = dict(zip(fitting, _sample(model, requests, options, decoding, progress), strict=True))
+    return [samples.get(index) for index in range(len(prompts))]
+
+
 def complete(
     model: LanguageModel,
     prompts: Sequence[Sequence[int]],
@@ -48,52 +85,91 @@ def complete(
     progress: Progress = no_progress,
     on_cut: Callable[[int], None] = lambda index: None,
 ) -> list[str]:
-    """Returns each prompt's continuation, cut at the first stop string.
+    """Returns the continuation of each of a benchmark's prompts, cut at the first stop string.
 
     Args:
       model: of any kind.
       prompts: ids. One that does not fit loses its start, and its suffix loses its end.
       defaults: the benchmark's `max_new_tokens`, and any `stop`, `eos_ids` and settings of sampling.
-        Its `max_new_tokens` gives way to long prompts, down to half the context.
+        Its `max_new_tokens` gives way to a long prompt, down to half the context.
       decoding: the user's arguments, which win. Stop strings and `eos_ids` add up.
       suffixes: one for each prompt, to fill the gap between the two.
       progress: called after each few hundred prompts.
       on_cut: called with the index of each prompt that does not fit.
     """
     context = model.config.context_length
-    pairs = list(zip(prompts, suffixes or [()] * len(prompts), strict=True))
-    longest = max((len(prompt) + len(suffix) for prompt, suffix in pairs), default=0)
-    options = {**defaults, "max_new_tokens": min(defaults["max_new_tokens"], max(context - longest, context // 2))}
     own = model.options(decoding)
-    stops = [*options.pop("stop", ()), *getattr(own, "stop_strings", ())]
-    end_ids = (*options.get("eos_ids", ()), *getattr(own, "eos_ids", ()))
+    stops = [*defaults.get("stop", ()), *getattr(own, "stop_strings", ())]
+    end_ids = (*defaults.get("eos_ids", ()), *getattr(own, "eos_ids", ()))
     known = model.process.known
-    options = known(**options) | dict(decoding) | known(stop=stops, eos_ids=end_ids)
-    seed = options.pop("seed", 0)
-    room = context - options["max_new_tokens"]
-    if room < 1 and model.process.decoding_pattern(model, own).has_blocks:
-        room = context  # The context slides along.
-    if room < 1:
+    options = known(**defaults) | dict(decoding) | known(stop=stops, eos_ids=end_ids)
+    asked = decoding.get("max_new_tokens")
+    if asked and asked >= context and not _slides(model, decoding):
         raise UsageError(f"max_new_tokens leaves a prompt no room in the model's context of {context}. Lower it.")
-    cut = [index for index, (prompt, suffix) in enumerate(pairs) if len(prompt) + len(suffix) > room]
-    for index in cut:
-        on_cut(index)
-    if cut:
-        _logger.warning(f"Note: {len(cut):,} of {len(pairs):,} prompts were cut to {room} tokens, to fit the context.")
 
-    texts: list[str] = []
-    for first in range(0, len(pairs), _PROMPTS_A_CALL):
-        heads, tails = zip(*(_fitted(*pair, room) for pair in pairs[first : first + _PROMPTS_A_CALL]), strict=True)
-        # Noise is keyed by a prompt's place in its call, so each call needs a seed of its own.
-        with warnings.catch_warnings():
-            # Options without effect are told once, and only the user's.
-            for name in [".*"] if first else ["seed", *(options.keys() - decoding.keys())]:
-                warnings.filterwarnings("ignore", f"{name} has no effect")
-            if first:
-                warnings.filterwarnings("ignore", "tempered_confidence")
-            texts += model.generate(heads, suffixes=tails, seed=(seed + 1_000_003 * first) % 2**32, **options)
-        progress(len(texts), len(pairs))
+    requests = []
+    cut = 0
+    for index, (prompt, suffix) in enumerate(zip(prompts, suffixes or [()] * len(prompts), strict=True)):
+        length = len(prompt) + len(suffix)
+        new_tokens = asked or _shortened(defaults["max_new_tokens"], context - length, context)
+        room = context - new_tokens if new_tokens < context else context
+        if length > room:
+            on_cut(index)
+            cut += 1
+        requests.append(_Request(*_fitted(prompt, suffix, room), new_tokens))
+    if cut:
+        _logger.warning(f"Note: {cut:,} of {len(prompts):,} prompts were cut, to fit the context of {context} tokens.")
+    texts = [sample.text for sample in _sample(model, requests, options, decoding, progress)]
     return [text[: min((text.index(stop) for stop in stops if stop in text), default=None)] for text in texts]
+
+
+class _Request(NamedTuple):
+    prompt: Sequence[int]
+    suffix: Sequence[int]
+    new_tokens: int | None
+
+
+def _sample(
+    model: LanguageModel,
+    requests: Sequence[_Request],
+    options: Mapping[str, Any],
+    from_user: Mapping[str, Any],
+    progress: Progress,
+) -> list[Sample]:
+    """Requests of one output length are decoded together."""
+    groups = collections.defaultdict(list)
+    for index, request in enumerate(requests):
+        groups[request.new_tokens].append(index)
+    samples: dict[int, Sample] = {}
+    for new_tokens, indices in groups.items():
+        for first in range(0, len(indices), _PROMPTS_A_CALL):
+            call = indices[first : first + _PROMPTS_A_CALL]
+            prompts, suffixes, _ = zip(*(requests[index] for index in call), strict=True)
+            # Noise is keyed by a prompt's place in its call, so each call needs a seed of its own.
+            seed = (options.get("seed", 0) + 1_000_003 * len(samples)) % 2**32
+            arguments = {**options, "seed": seed, "max_new_tokens": new_tokens}
+            with warnings.catch_warnings():
+                # Options without effect are told once, and only the user's.
+                for name in [".*"] if samples else ["seed", *(options.keys() - from_user.keys())]:
+                    warnings.filterwarnings("ignore", f"{name} has no effect")
+                if samples:
+                    warnings.filterwarnings("ignore", "tempered_confidence")
+                samples.update(zip(call, model.sample(prompts, suffixes=suffixes, **arguments), strict=True))
+            progress(len(samples), len(requests))
+    return [samples[index] for index in range(len(requests))]
+
+
+def _slides(model: LanguageModel, decoding: Mapping[str, Any]) -> bool:
+    """Whether the context moves along an output that outgrows it."""
+    options = model.options(decoding)
+    return model.process.decoding_pattern(model, options).has_blocks or bool(getattr(options, "join_blocks", None))
+
+
+def _shortened(new_tokens: int, free: int, context: int) -> int:
+    if new_tokens <= free:
+        return new_tokens
+    rounded = free - free % max(1, context // _LENGTHS_A_CONTEXT)
+    return min(new_tokens, max(rounded, context // 2))
 
 
 def _fitted(prompt: Sequence[int], suffix: Sequence[int], room: int) -> tuple[list[int], list[int]]:

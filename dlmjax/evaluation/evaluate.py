@@ -1,7 +1,9 @@
-"""The continuation bound of a model, on given files or on the data that its run validated on."""
+"""Evaluates a model by any of the metrics. The command, studies and training all call this."""
 
-import functools
+import contextlib
+import dataclasses
 import glob
+import itertools
 import os
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -15,130 +17,225 @@ from dlmjax.core.paths import PathLike
 from dlmjax.data.memory import Records
 from dlmjax.data.tasks.names import is_task
 from dlmjax.display.console import Terminal
-from dlmjax.evaluation.accuracy import attempt_tasks, figures_by_task
-from dlmjax.evaluation.checkpoints import over_checkpoints
-from dlmjax.evaluation.generation import Judges, cases_of, continue_cases, text_measures
-from dlmjax.evaluation.own_measures import OwnMeasure
-from dlmjax.evaluation.rows import LAYOUT_OPTIONS, READ_OPTIONS, open_rows
-from dlmjax.evaluation.sources import NamedRows, bound_figures
+from dlmjax.evaluation.completion import sees_suffix
+from dlmjax.evaluation.generation import generated_text
+from dlmjax.evaluation.metrics import BY_OPTION, Metric, metric_of
+from dlmjax.evaluation.options import Options, OwnMetric, Scorer
+from dlmjax.evaluation.recording import overheard, recording
+from dlmjax.evaluation.rows import LAYOUT_OPTIONS, READ_OPTIONS, HeldOut
+from dlmjax.evaluation.symptoms import may_end, output_warnings
+from dlmjax.evaluation.text import mean
 from dlmjax.inference.language_model import LanguageModel
-from dlmjax.inference.loading import describe, load_stored
+from dlmjax.inference.loading import describe, load_stored, without_weights
+from dlmjax.processes import Process
+from dlmjax.sampling import Sample
 from dlmjax.storage.series import Steps, find_checkpoints
 from dlmjax.storage.stored_model import StoredModel
+from dlmjax.storage.workdir.checkpoints import DamagedCheckpoint
 
 _PATH = str | os.PathLike | UPath
+_OPTIONS = tuple(field.name for field in dataclasses.fields(Options))
+
+Results = dict[str, Any]
 
 
 def evaluate(
-    model: PathLike | LanguageModel,
-    data: PathLike | Iterable[Any] | None = None,
+    model: PathLike | LanguageModel | StoredModel,
+    data: PathLike | Iterable[Any] | HeldOut | None = None,
     *,
-    max_rows: int | None = None,
-    prefix_ratio: float | None = None,
-    draws: int = 2,
-    seed: int = 0,
-    batch_size: int = 16,
+    metrics: Sequence[str | OwnMetric] | None = None,
+    measures: Sequence[str | OwnMetric] = (),
+    decoding: Mapping[str, Any] | None = None,
+    sweep: Mapping[str, Sequence[Any]] | None = None,
     step: int | None = None,
     average: Steps | None = None,
     checkpoints: Steps | None = None,
     weights: str | None = None,
     dtype: str | None = None,
     mesh: Mesh | None = None,
-    measures: Sequence[str | OwnMeasure] = (),
-    decoding: Mapping[str, Any] | None = None,
     quiet: bool = False,
-    **data_options: Any,
-) -> dict[str, Any]:
-    """Returns the continuation bound as `nelbo`, with the other fields of `dlmjax eval --json`. See docs/evaluation.md.
+    **options: Any,
+) -> Results:
+    """Returns the results of `dlmjax eval --json`, by default the continuation bound `nelbo`. See docs/evaluation.md.
+
+    `given/NAME` and `scored/NAME` count each metric's items.
 
     Args:
       model: a `LanguageModel`, or anything that `dlmjax.load` accepts.
       data: raw files, a token store, or records such as `{"text": ...}` in a list or a data set. A string is always
         read as a path. By default the run's validation data.
-      max_rows: use a random sample of this many rows. By default all of them.
-      prefix_ratio: the share of each document to use as its prefix. By default its prompt, or a random split.
-      draws: the number of masks to draw for each row.
-      seed: the random seed for the rows, prefixes and masks.
-      batch_size: the number of rows in a forward pass.
+      metrics: names such as `bound` and `exact_match`, or functions of the outputs and their references. By default
+        the bound, with the `accuracy` of any task in `data`.
+      measures: more metrics, beside those.
+      decoding: the keywords of `generate`.
+      sweep: lists of values for some keywords of `generate`. The result then has a list `sweep`, with an entry for
+        each combination.
       step, average, weights, dtype, mesh: as in `dlmjax.load`.
       checkpoints: `all`, `last:N` or a list of steps. The result then has a list `checkpoints`, with an entry for each.
-      measures: measures of the text generated from the data's prompts: names such as `exact_match`, or functions of
-        the outputs and their references. If `data` is a task, its `accuracy` is always included.
-      decoding: the keywords of `generate` to use for those measures.
       quiet: whether to print nothing.
-      **data_options: the command's flags for reading data and cutting rows, such as `seq_len` and `text_field`.
+      **options: the command's other flags, such as `max_rows`, `prefix_ratio`, `draws`, `seed`, `batch_size`,
+        `tasks`, `seq_len` and `text_field`.
 
     >>> result = dlmjax.evaluate("runs/mine", [{"text": "Ada sleeps ."}], quiet=True)
     >>> result["rows"], result["nelbo"] > 0
     (1, True)
     """
-    given = _paths_or_records(data)
-    known = [*LAYOUT_OPTIONS, *(READ_OPTIONS if given else ())]
-    unknown = sorted(data_options.keys() - known)
-    if unknown:
-        fix = "It says how to read data: give that." if unknown[0] in READ_OPTIONS else suggestion(unknown[0], known)
-        raise UsageError(f"Unexpected argument {unknown[0]}. {fix}")
-    if min(draws, batch_size, 1 if max_rows is None else max_rows) < 1 or seed < 0:
-        raise UsageError("max_rows, draws and batch_size must be at least 1, and seed at least 0.")
-    stored = describe(model, step, weights, average)
-    if not stored.process.has_bound:
-        raise stored.process.lacks("bound. `dlmjax eval` gives any measures that it has in its place")
-    series = []
-    if checkpoints is not None:
-        if isinstance(model, LanguageModel) or step is not None or average is not None:
-            raise UsageError("checkpoints takes a workdir, and neither step nor average.")
-        series = find_checkpoints(model, checkpoints, weights)
     terminal = Terminal(quiet)
-    with open_rows(stored, given, data_options, terminal) as (rows, _), terminal.progress() as show:
-        generated = _generating(
-            stored, rows, given, measures, prefix_ratio, max_rows, {"seed": seed, **(decoding or {})}
-        )
-        bound = functools.partial(
-            bound_figures,
-            rows=rows,
-            max_rows=max_rows,
-            prefix_ratio=prefix_ratio,
-            draws=draws,
-            seed=seed,
-            batch_size=batch_size,
+    stored = model if isinstance(model, StoredModel) else describe(model, step, weights, average)
+    if checkpoints is not None and (isinstance(model, LanguageModel) or step is not None or average is not None):
+        raise UsageError("checkpoints takes a workdir, and neither step nor average.")
+    series = [] if checkpoints is None else _series(stored, checkpoints)
+    is_loaded = isinstance(model, LanguageModel) and dtype is None and mesh is None
+    outline = model if isinstance(model, LanguageModel) else without_weights(stored, dtype, mesh)
+
+    with contextlib.ExitStack() as stack:
+        changes = {key: value for key, value in options.items() if key not in _OPTIONS}
+        if not isinstance(data, HeldOut):
+            data = stack.enter_context(contextlib.closing(HeldOut(stored, _given(data), changes, terminal.say)))
+        _check_changes(changes, data)
+        show = stack.enter_context(terminal.progress())
+        asked = Options(
+            metrics=_listed(measures),
+            decoding=decoding or {},
             progress=lambda done, total: show(done / total, f"{done:,}/{total:,}"),
+            **{key: value for key, value in options.items() if key in _OPTIONS and value is not None},
         )
-
-        def measure(model: LanguageModel) -> dict[str, Any]:
-            return bound(model) | generated(model)
-
+        names = _default_metrics(data, asked) if metrics is None else _listed(metrics)
+        asked = dataclasses.replace(asked, metrics=[*names, *asked.metrics])
+        score = _prepare(outline, data, asked, sweep or {}, terminal)
         if series:
-            return over_checkpoints(series, measure, dtype, mesh, terminal)
-        if isinstance(model, LanguageModel) and dtype is None and mesh is None:
-            return measure(model)
-        return measure(load_stored(stored, dtype, mesh))
+            return _over_checkpoints(series, lambda one: score(load_stored(one, dtype, mesh)), terminal)
+        return score(outline if is_loaded else load_stored(stored, dtype, mesh))
 
 
-def _generating(
-    stored: StoredModel,
-    rows: NamedRows,
-    given: Sequence[str] | Records,
-    measures: Sequence[str | OwnMeasure],
-    prefix_ratio: float | None,
-    limit: int | None,
-    decoding: Mapping[str, Any],
-) -> Callable[[LanguageModel], dict[str, Any]]:
-    """Returns a function that gives the figures for which a model must decode."""
-    measures = [measures] if isinstance(measures, str) or callable(measures) else measures
-    score = text_measures(measures, Judges())
-    cases = cases_of(rows, stored.tokenizer, prefix_ratio, limit, decoding["seed"]) if measures else []
-    tasks = [] if isinstance(given, Records) else list(filter(is_task, given))
-
-    def figures(model: LanguageModel) -> dict[str, Any]:
-        found = figures_by_task(attempt_tasks(model, tasks, limit, **decoding))
-        if cases:
-            found |= score(continue_cases(model, cases, **decoding), [case.references for case in cases])
-        return found
-
-    return figures
+def _default_metrics(data: HeldOut, options: Options) -> list[str | OwnMetric]:
+    """A benchmark that brings its own items comes without the bound, unless data is given too."""
+    if not data.given and any(getattr(options, name) for name in BY_OPTION):
+        return []
+    names: list[str | OwnMetric] = ["bound"]
+    if data.given and data.tasks:
+        names.append("accuracy")
+    process = data.model.process
+    if not process.has_bound and data.has_pairs:
+        names.append("bleu")
+    elif not (process.has_bound or options.metrics) and type(process).scores is Process.scores:
+        raise process.lacks("bound, and the data has no prompts for BLEU. Add --measures or --tasks")
+    return names
 
 
-def _paths_or_records(data: Any) -> list[str] | Records:
+def _prepare(
+    outline: LanguageModel, data: HeldOut, options: Options, sweep: Mapping[str, Sequence[Any]], terminal: Terminal
+) -> Callable[[LanguageModel], Results]:
+    """Checks the request, and opens its data and judges, before any weights are read."""
+    by_option = [metric for name, metric in BY_OPTION.items() if getattr(options, name)]
+    chosen = list(dict.fromkeys([*by_option, *map(metric_of, options.metrics)]))
+    if not chosen:
+        raise UsageError("Name at least one metric, such as bound.")
+    decoders = [metric for metric in chosen if metric.decodes]
+    options = _with_decoding(outline, options, only_text=decoders == [Metric(generated_text)])
+    points = _sweep_points(outline, options, sweep)
+    scorers = {metric: metric.prepare(data, options) for metric in chosen}
+    asks_pairs = data.is_open and data.has_pairs and options.prefix_ratio is None
+    expects_answers = data.model.pairs or asks_pairs or bool(options.chat or options.answers)
+
+    def decode(model: LanguageModel, decoding: Mapping[str, Any]) -> Results:
+        return _joined(scorers[metric](model, decoding) for metric in decoders)
+
+    def score(model: LanguageModel) -> Results:
+        results = _joined(scorers[metric](model, options.decoding) for metric in chosen if not metric.decodes)
+        if not (decoders or points):
+            return results
+        calls: list[tuple[list[Sample], bool]] = []
+        heard = overheard(model, lambda samples, decoding: calls.append((samples, may_end(decoding))))
+        if points:
+            results["sweep"] = [_at_point(heard, decode, options.decoding, point) for point in points]
+        else:
+            results |= decode(heard, options.decoding)
+        outputs = [sample for samples, _ in calls for sample in samples]
+        should_end = expects_answers and all(could_end for _, could_end in calls)
+        for warning in output_warnings(outputs, model.process, should_end):
+            terminal.say(warning)
+        return results
+
+    return score
+
+
+def _with_decoding(outline: LanguageModel, options: Options, only_text: bool) -> Options:
+    """Settles which of the arguments go to `generate`, and checks those."""
+    decoding = ({"seed": options.seed} if options.seed else {}) | dict(options.decoding)
+    candidates = decoding.pop("candidates", options.candidates)
+    # The text metrics draw the candidates of a model whose sampler has no such option.
+    if candidates != 1 and (outline.process.known(candidates=candidates) or not only_text):
+        decoding["candidates"] = candidates
+        candidates = 1
+    if decoding:  # A process with no sampler has no options at all.
+        outline.options(decoding)
+    return dataclasses.replace(options, decoding=decoding, candidates=candidates)
+
+
+def _sweep_points(outline: LanguageModel, options: Options, sweep: Mapping[str, Sequence[Any]]) -> list[Results]:
+    if not sweep:
+        return []
+    if options.answers:
+        raise UsageError("--answers writes one file, so it cannot be swept. Run it once for each setting.")
+    points = [dict(zip(sweep, values, strict=True)) for values in itertools.product(*sweep.values())]
+    for point in points:
+        sees_suffix(outline, {**options.decoding, **point})  # It refuses what the model's pattern rules out.
+    return points
+
+
+def _at_point(model: LanguageModel, decode: Scorer, decoding: Mapping[str, Any], point: Mapping[str, Any]) -> Results:
+    """Also counts the mean forward passes of an output."""
+    decoding = {**decoding, **point}
+    recorded, drawn = recording(model)
+    results = decode(recorded, decoding)
+    if not drawn:
+        raise UsageError("Nothing was decoded, so there is nothing to sweep. Choose a task that scores text.")
+    options = model.options(decoding)
+    passes = mean(model.process.forward_passes(options, sample) for sample in drawn)
+    return {"decoding": point, "forward_passes": passes, "figures": results}
+
+
+def _series(stored: StoredModel, steps: Steps) -> list[StoredModel]:
+    """Each keeps the code and the kernel that `stored` was given."""
+    found = find_checkpoints(stored.folder or "", steps, stored.weights)
+    return [dataclasses.replace(stored, step=one.step, read=one.read) for one in found]
+
+
+def _over_checkpoints(
+    series: Sequence[StoredModel], score: Callable[[StoredModel], Results], terminal: Terminal
+) -> Results:
+    """Holds one checkpoint's weights at a time. One that is damaged, or that its run has since deleted, is skipped."""
+    scored = []
+    unreadable = []
+    for number, stored in enumerate(series, 1):
+        terminal.say(f"Step {stored.step:,}, checkpoint {number} of {len(series)}")
+        try:
+            scored.append({"step": stored.step} | score(stored))
+        except DamagedCheckpoint as damage:
+            terminal.say(f"Warning: {damage.finding} It is left out.")
+            unreadable.append(stored.step)
+    if not scored:
+        raise UsageError(f"None of those checkpoints of {series[0].folder} can be read. Restore them from a copy.")
+    return {"checkpoints": scored, "unreadable_steps": unreadable}
+
+
+def _joined(parts: Iterable[Results]) -> Results:
+    return {name: value for part in parts for name, value in part.items()}
+
+
+def _listed(metrics: Any) -> list[str | OwnMetric]:
+    return [metrics] if isinstance(metrics, str) or callable(metrics) else list(metrics)
+
+
+def _check_changes(changes: Mapping[str, Any], data: HeldOut) -> None:
+    known = [*LAYOUT_OPTIONS, *(READ_OPTIONS if data.given else ())]
+    for name in sorted(changes.keys() - known):
+        fix = "It says how to read data: give that." if name in READ_OPTIONS else suggestion(name, [*known, *_OPTIONS])
+        raise UsageError(f"Unexpected argument {name}. {fix}")
+
+
+def _given(data: Any) -> list[str] | Records:
     if data is None:
         return []
     items = Records([data] if isinstance(data, _PATH) else data)

@@ -1,80 +1,261 @@
-"""Opens the rows that a model is evaluated on: given data, or its run's own validation data."""
+"""The data that a model is evaluated on, as rows for the bound and as whole documents for generation."""
 
+import collections
 import contextlib
+import dataclasses
+import functools
 import tempfile
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
+
+import numpy as np
+from upath import UPath
 
 from dlmjax.config.first_release import earlier_defaults
 from dlmjax.config.parsing import flatten, nest, parse_settings
 from dlmjax.config.settings import DataSettings
 from dlmjax.core.errors import UsageError
 from dlmjax.core.paths import as_path
-from dlmjax.data.corpora import fingerprint_of, open_validation, rows_of
-from dlmjax.data.memory import Records
+from dlmjax.data.corpora import fingerprint_of, open_validation, options_of, rows_of
+from dlmjax.data.corpus import RawCorpus
+from dlmjax.data.encoding import encode_pieces
+from dlmjax.data.fields import Fields
+from dlmjax.data.memory import MemoryCorpus, Records
 from dlmjax.data.mixture import train_names, valid_names
-from dlmjax.data.pieces import ReadOptions, inherited_options
-from dlmjax.data.selection import reopen_selection
-from dlmjax.display.console import Terminal
-from dlmjax.evaluation.sources import NamedRows
+from dlmjax.data.pieces import Piece, ReadOptions, inherited_options
+from dlmjax.data.prepare import inputs_of
+from dlmjax.data.rows import Rows
+from dlmjax.data.selection import Selection, reopen_selection
+from dlmjax.data.tasks.names import in_split, is_task
 from dlmjax.parallel import hosts
 from dlmjax.storage.stored_model import StoredModel
 
 _SEQ_LEN = 1024
 LAYOUT_OPTIONS = ("seq_len", "pack", "separate_documents")
 READ_OPTIONS = tuple(vars(ReadOptions()))
+_FIELDS = tuple(key for key in READ_OPTIONS if key.endswith("_field"))
+
+Prompt = tuple[int, ...]
 
 
-@contextlib.contextmanager
-def open_rows(
-    stored: StoredModel, given: Sequence[str] | Records | None, changes: Mapping[str, Any], terminal: Terminal
-) -> Iterator[tuple[NamedRows, dict[str, Any]]]:
-    """Yields the rows, and the settings that identify them. `changes` are keys of the config's `data`."""
-    if not (given or stored.validation):
-        raise UsageError(
-            f"{stored.folder or 'This model'} is not a workdir, so it has no validation data. Give --data."
-        )
-    context = stored.config.context_length
-    trained: dict[str, Any] = {"seq_len": min(_SEQ_LEN, context)}
-    if stored.run_config:  # A key that was added since takes the value that the run behaved by.
-        trained = nest(earlier_defaults() | flatten(stored.run_config))["data"]
-    records = given if isinstance(given, Records) else None
-    if given:
-        changes = {"valid": [] if records else given} | inherited_options(trained, changes)
-        trained = {key: value for key, value in trained.items() if key not in READ_OPTIONS}
-    data = parse_settings({"data": {**trained, **changes}}).data
-    stored.config.check_length(data.seq_len, "seq_len")
-    if data.seq_len > context:
-        terminal.say(f"Note: rows of {data.seq_len} tokens are longer than the model's context of {context}.")
-    with tempfile.TemporaryDirectory() as scratch:
-        if given:
-            selections = open_validation(data, stored.tokenizer, as_path(scratch), terminal.say, records)
+@dataclasses.dataclass(eq=False)
+class HeldOut:
+    """Given data, or else the validation data of the model's run. Nothing is read until a metric asks for it.
+
+    Attributes:
+      changes: keys of the config's `data`.
+      cache: keeps the tokens of given data. By default a temporary folder does.
+      run_rows: a run's own rows, to score in place of those that evaluation lays out.
+      run_records: those that a run's validation data was taken from, if it was given them in memory.
+    """
+
+    model: StoredModel
+    given: Sequence[str] | Records = ()
+    changes: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    say: Callable[[str], None] = lambda line: None
+    cache: UPath | None = None
+    run_rows: Sequence[Rows] | None = None
+    run_records: Records | None = None
+
+    @functools.cached_property
+    def settings(self) -> DataSettings:
+        model = self.model
+        values: dict[str, Any] = {"seq_len": min(_SEQ_LEN, model.config.context_length)}
+        if model.run_config:  # A key that was added since takes the value that the run behaved by.
+            values = nest(earlier_defaults() | flatten(model.run_config))["data"]
+        if model.process.has_bound and not model.process.is_exact:
+            # Any other layout shows such a model where a text ends, and its result could fall below the entropy.
+            values |= {"separate_documents": False, "eos_fill": True}
+        if values.get("overlong") == "error":  # Here they are counted.
+            values["overlong"] = "drop"
+        changes = dict(self.changes)
+        if self.given:
+            changes = {"valid": self.paths} | inherited_options(values, changes)
+            values = {key: value for key, value in values.items() if key not in READ_OPTIONS}
+        return parse_settings({"data": values | changes}).data
+
+    @property
+    def paths(self) -> list[str]:
+        """Those that were given."""
+        return [] if isinstance(self.given, Records) else list(self.given)
+
+    @property
+    def tasks(self) -> list[str]:
+        """The tasks among the data. A run's own give their validation problems."""
+        if self.given:
+            return list(filter(is_task, self.paths))
+        # Of a repeated option the last counts, so a training source's own split gives way.
+        sources = self.settings.valid or [f"{name}:split=valid" for name in self.settings.train]
+        return [in_split(name, "valid") for name in sources if is_task(name)]
+
+    @functools.cached_property
+    def selections(self) -> list[Selection]:
+        model = self.model
+        if self.given:
+            selections = self._open_given()
+        elif model.validation and model.folder:
+            selections = [reopen_selection(kept, model.folder) for kept in model.validation]
         else:
-            assert stored.folder is not None
-            selections = [reopen_selection(kept, stored.folder) for kept in stored.validation]
+            raise UsageError(
+                f"{model.folder or 'This model'} is not a workdir, so it has no validation data. Give --data."
+            )
         hosts.require_same({"the data": fingerprint_of(selections)})
-        sources = rows_of(selections, data, stored.tokenizer, "validation", terminal.say)
-        paths = data.valid or data.train
-        rows = NamedRows(sources, _source_names(data, bool(given)) if len(sources) > 1 else ["data"])
-        origin: dict[str, Any] = {"data": paths, "data_sha256": fingerprint_of(selections)}
-        origin["layout"] = "; ".join(dict.fromkeys(_layout(data, part.store.pairs) for part in selections))
-        yield rows, origin | {key: getattr(data, key) for key in (*LAYOUT_OPTIONS, "eos_fill")}
+        return selections
+
+    def close(self) -> None:
+        if "_scratch" in vars(self):
+            self._scratch.cleanup()
+
+    @property
+    def is_open(self) -> bool:
+        return "selections" in vars(self)
+
+    @property
+    def has_pairs(self) -> bool:
+        return any(selection.store.pairs for selection in self.selections)
+
+    @functools.cached_property
+    def rows(self) -> Sequence[Rows]:
+        """Those of each source. A pair that is longer than a row has none."""
+        if self.run_rows is not None:
+            return self.run_rows
+        seq_len = self.settings.seq_len
+        context = self.model.config.context_length
+        self.model.config.check_length(seq_len, "seq_len")
+        if seq_len > context:
+            self.say(f"Note: rows of {seq_len} tokens are longer than the model's context of {context}.")
+        return rows_of(self.selections, self.settings, self.model.tokenizer, "validation", self.say)
+
+    @property
+    def too_long(self) -> int:
+        """The pairs that have no row."""
+        is_dropped = self.settings.overlong == "drop"
+        return sum(getattr(rows, "overlong", 0) for rows in self.rows) if is_dropped else 0
+
+    @property
+    def names(self) -> Sequence[str]:
+        """Of several sources. A run's own go by the names that its metrics have."""
+        if self.given:
+            return self.paths
+        return valid_names(self.settings) if self.settings.valid else train_names(self.settings)
+
+    def origin(self) -> dict[str, Any]:
+        """Returns the settings that identify the data."""
+        data = self.settings
+        layouts = dict.fromkeys(self._layout(selection.store.pairs) for selection in self.selections)
+        origin = {"data": data.valid or data.train, "data_sha256": fingerprint_of(self.selections)}
+        layout = {key: getattr(data, key) for key in (*LAYOUT_OPTIONS, "eos_fill")}
+        return origin | {"layout": "; ".join(layouts)} | layout
+
+    def references(self) -> dict[Prompt, list[str]]:
+        """Returns each distinct prompt with all of its responses, however long they are."""
+        references: dict[Prompt, list[str]] = collections.defaultdict(list)
+        for source, selection in enumerate(self.selections):
+            if not selection.store.pairs:
+                continue
+            later_answers = self._later_answers(source)
+            for start, length, prompt_length in zip(*selection.documents(), strict=True):
+                prompt, response = self._pair(selection.read(start, start + length), prompt_length)
+                references[prompt] += [response, *later_answers.pop(prompt, [])]
+        return dict(references)
+
+    def passages(self) -> list[tuple[Selection, int, int]]:
+        """Returns where each document starts and stops. One that is longer than a row is cut into several."""
+        width = min(self.settings.seq_len, self.model.config.context_length)
+        passages = []
+        for selection in self.selections:
+            starts, lengths, _ = selection.documents()
+            for start, eos in zip(starts.tolist(), (starts + lengths - 1).tolist(), strict=True):
+                passages += [(selection, first, min(first + width, eos)) for first in range(start, eos, width)]
+        return passages
+
+    @property
+    def _records(self) -> Records | None:
+        if self.given:
+            return self.given if isinstance(self.given, Records) else None
+        return self.run_records
+
+    def _open_given(self) -> list[Selection]:
+        if self.cache is None:
+            self._scratch = tempfile.TemporaryDirectory()
+        cache = self.cache or as_path(self._scratch.name)
+        tokenizer = self.model.tokenizer
+        try:
+            return open_validation(self.settings, tokenizer, cache, self.say, self._records)
+        except UsageError as error:
+            # The run's own names for its fields, such as those of its preferences, need not be this data's.
+            inherited = [key for key in _FIELDS if getattr(self.settings, key) and key not in self.changes]
+            if inherited:
+                self.settings = self.settings.model_copy(update=dict.fromkeys(inherited))
+                with contextlib.suppress(UsageError):
+                    return open_validation(self.settings, tokenizer, cache, self.say, self._records)
+            raise error
+
+    def _pair(self, document: np.ndarray, prompt_length: int) -> tuple[Prompt, str]:
+        tokenizer = self.model.tokenizer
+        response = document[prompt_length:].tolist()
+        response = response[: response.index(tokenizer.eos_id)]  # A rejected answer may follow.
+        special = set(tokenizer.special_ids.values())
+        text = tokenizer.decode([token for token in response if token not in special])
+        return tuple(document[:prompt_length].tolist()), text
+
+    def _later_answers(self, source: int) -> dict[Prompt, list[str]]:
+        """Tokens hold only the first of a record's `answers`, so the others are read from the records again."""
+        manifests = self.selections[source].store.manifests
+        if not any(field.strip().lower() == "answers" for one in manifests for field in one.fields_read):
+            return {}
+        corpus = self._raw_corpus(source)
+        pieces = (piece._replace(text=text) for piece in corpus.pieces() for text in _after_the_first(piece))
+        answers = collections.defaultdict(list)
+        start = 0
+        for encoded in encode_pieces(corpus, pieces, self.model.tokenizer, lambda fault: None):
+            ends = encoded.documents["end"] - start
+            for document, (_, prompt_length) in zip(np.split(encoded.tokens, ends), encoded.documents, strict=False):
+                prompt, response = self._pair(document, prompt_length)
+                answers[prompt].append(response)
+            start += len(encoded.tokens)
+        return answers
+
+    def _raw_corpus(self, source: int) -> RawCorpus:
+        options = _KeepingAnswers(**dataclasses.asdict(options_of(ReadOptions, self.settings)))
+        paths = self.settings.valid or self.settings.train
+        inputs = self.selections[source].store.manifests[0].inputs
+        with contextlib.suppress(UsageError):  # The path may be a token store, or may be gone.
+            if self._records is None:
+                corpus = RawCorpus(paths[source : source + 1], options)
+            else:
+                corpus = MemoryCorpus(self._records, "data", options, lambda line: None)
+            if inputs_of(corpus, self.model.tokenizer) == inputs:
+                return corpus
+        raise UsageError("These tokens keep only the first of each record's answers. Give the records as --data.")
+
+    def _layout(self, pairs: bool) -> str:
+        """Says how rows are packed, which moves a perplexity more than most changes to a model."""
+        data = self.settings
+        padding = "padded with EOS that is scored" if data.eos_fill else "with padding that is not scored"
+        if pairs:
+            return f"one example each, {padding}"
+        if not data.pack:
+            return f"one document each (--no-pack), {padding}"
+        if not data.separate_documents:
+            return "packed (--pack), and documents attend to each other (--no-separate-documents)"
+        layout = "packed (--pack), and each document attends only to itself (--separate-documents)"
+        if self.model.process.is_exact:
+            return layout
+        return f"{layout}. The model was told each document's length, so this is no bound on the text"
 
 
-def _source_names(data: DataSettings, is_given: bool) -> Sequence[str]:
-    """A run's own sources go by the names that its metrics have."""
-    if is_given:
-        return data.valid
-    return valid_names(data) if data.valid else train_names(data)
+class _KeepingAnswers(ReadOptions):
+    """Has each piece carry its record's response field, as it would carry a label."""
+
+    def match(self, fields: Sequence[str], place: str) -> Fields:
+        found = super().match(fields, place)
+        return found._replace(labels={"answers": found.by_role["response"]} if "response" in found.by_role else {})
 
 
-def _layout(data: DataSettings, pairs: bool) -> str:
-    """Says how rows are packed, which moves a perplexity more than most changes to a model."""
-    padding = "padded with EOS that is scored" if data.eos_fill else "with padding that is not scored"
-    if pairs:
-        return f"one example each, {padding}"
-    if not data.pack:
-        return f"one document each (--no-pack), {padding}"
-    if data.separate_documents:
-        return "packed (--pack), and each document attends only to itself (--separate-documents)"
-    return "packed (--pack), and documents attend to each other (--no-separate-documents)"
+def _after_the_first(piece: Piece) -> Iterator[str]:
+    """They are a list, or as in SQuAD the list `text` of an object."""
+    answers = (piece.record or {}).get("answers")
+    answers = answers.get("text") if isinstance(answers, Mapping) else answers
+    if isinstance(answers, list) and piece.prompt is not None:
+        yield from (text for text in dict.fromkeys(map(str, answers[1:])) if text != piece.text)

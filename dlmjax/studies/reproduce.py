@@ -35,7 +35,7 @@ class Reproduction:
     ) -> None:
         self._configs = configs
         self._workdir = workdir
-        self._data = DataFolder(data_dir, workdir / "data")
+        self._data = DataFolder(data_dir, workdir)
         study = configs.study
         self._tables = {
             name: dataclasses.replace(table, seeds=min(table.seeds, configs.most_seeds or table.seeds))

@@ -114,14 +114,20 @@ class Runner:
             return {}
         arguments = self.arguments_of(measure)
         defaults = measures.defaults_of(measure)
+        folder = self._folder(run.name)
 
         def score() -> Entry:
-            trained = self._trained(self._folder(run.name), self._workdir / "stores")
+            trained = self._trained(folder, self._workdir / "stores")
             figures = measures.function_of(measure)(trained, **self._data.located(arguments))
             numbers = {name: _finite(value) for name, value in figures.items()}
             return {"measure": measure.name, "arguments": arguments, "defaults": defaults, "figures": numbers}
 
         name = f"{run.name}.{measure.name}-{identity(arguments, self._data.stamp(arguments))}"
+        # A score by an earlier protocol must not stand beside today's, unless its model is no longer there to score.
+        if measures.is_built_in(measure) and (not self.ledger.find(name) or hosts.from_leader(folder.exists)):
+            name += f"-protocol{measures.PROTOCOL}"
+        elif measures.is_built_in(measure):
+            defaults = {}
         stored = (self.ledger.find(name) or {}).get("defaults", {})
         if moved := {key: value for key, value in defaults.items() if stored.get(key, value) != value}:
             name += f"-{identity(moved)}"

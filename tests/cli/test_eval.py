@@ -25,10 +25,26 @@ def test_outputs_are_measured_against_all_the_references_of_their_prompt(evaluat
     data = write_jsonl(tmp_path / "pairs.jsonl", [{"prompt": prompt, "response": text} for prompt, text in pairs])
     found = evaluate("--data", data, "--measures", "bleu,rouge,distinct", "--steps", 2)
     assert found.pop("settings")["decoding"] == {"steps": 2}
-    own = {name: value for name, value in found.items() if not name.startswith("reference_")}
-    assert own == {"bleu2": 0.5, "rouge2": 0.5, "distinct2": 0.75, "words": 3, "empty": 0}
+    expected = {"bleu2": 0.5, "rouge2": 0.5, "distinct2": 0.75, "words": 3, "empty": 0, "length": 5, "eos_rate": 1}
+    assert {name: found[name] for name in expected} == expected
     assert (found["reference_bleu2"], found["reference_distinct2"]) == (0, 0.75)
     assert (len(calls[0]["prompts"]), calls[0]["steps"]) == (2, 2)
+
+
+def test_the_printed_metrics_have_the_references_own_beside_them_and_their_counts(
+    trained, monkeypatch, tmp_path, capsys
+):
+    scripted(monkeypatch, lambda prompt, _: "" if prompt == "one" else "a b d")
+    pairs = [("one", "a b c"), ("one", "a b c"), ("two", "a b d")]
+    data = write_jsonl(tmp_path / "pairs.jsonl", [{"prompt": prompt, "response": text} for prompt, text in pairs])
+    assert main(["eval", str(trained), "--data", str(data), "--measures", "bleu,distinct"]) == 0
+    assert {
+        "bleu2: 0.5000 (references: 1.0000)",
+        "distinct2: 1.0000 (references: 0.7500)",
+        "words: 1.5000 (references: 3.0000)",
+        "empty: 0.5000 (references: 0.0000)",
+        "text: 2 of 2 items scored",
+    } <= set(capsys.readouterr().out.splitlines())
 
 
 def test_running_text_is_cut_into_a_prompt_and_its_reference(evaluate, monkeypatch, tmp_path):
@@ -36,7 +52,7 @@ def test_running_text_is_cut_into_a_prompt_and_its_reference(evaluate, monkeypat
     data = write_jsonl(tmp_path / "text.jsonl", [{"text": "a b c d e f."}])
     assert evaluate("--data", data, "--measures", "bleu")["bleu2"] == 1
     evaluate("--data", data, "--measures", "bleu", "--prefix-ratio", 0)
-    assert [(call["prompts"], call["temperature"]) for call in calls] == [(["a b c "], 0), ([""], 1)]
+    assert [(call["prompts"], call.get("temperature")) for call in calls] == [(["a b c "], None), ([""], 1)]
 
 
 @pytest.mark.parametrize("command", ["eval", "diagnose"])

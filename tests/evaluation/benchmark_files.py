@@ -2,6 +2,7 @@
 
 import dlmjax
 from dlmjax.core.patterns import Pattern
+from dlmjax.sampling import Sample
 from tests.helpers import language_model, write_jsonl
 
 
@@ -9,12 +10,13 @@ def scripted(monkeypatch, answer, attention="bidirectional", context=1024):
     """Returns a model that answers with `answer(prompt, index)`, and the list in which its calls are noted."""
     calls = []
 
-    def generate(self, prompts, suffixes, **decoding):
+    def sample(self, prompts, suffixes, **decoding):
         texts, ends = ([self.tokenizer.decode(ids) for ids in rows] for rows in (prompts, suffixes))
         calls.append({"prompts": texts, "suffixes": ends, **decoding})
-        return [answer(text, index) for index, text in enumerate(texts)]
+        outputs = [answer(text, index) for index, text in enumerate(texts)]
+        return [Sample(self.tokenizer.encode(text), "eos", text) for text in outputs]
 
-    monkeypatch.setattr(dlmjax.LanguageModel, "generate", generate)
+    monkeypatch.setattr(dlmjax.LanguageModel, "sample", sample)
     return language_model(Pattern(attention), layers=1, context_length=context), calls
 
 

@@ -38,8 +38,8 @@ def test_eval_gives_the_share_of_test_problems_that_the_checker_takes(trained, m
     assert (found["accuracy"], found["problems"]) == (sum(is_even) / 40, 40)
     assert found["accuracy_interval"] == wilson(sum(is_even), 40)
     assert [json.loads(line)["is_right"] for line in items.read_text().splitlines()] == is_even
-    # The answer has the rest of the row, and not its own length.
-    assert (calls[0]["planner"], calls[0]["max_new_tokens"]) == ("margin", 32 - 6)
+    # The canvas is left to the model, and so tells it nothing of the answer.
+    assert (calls[0]["planner"], calls[0]["max_new_tokens"]) == ("margin", None)
     assert dlmjax.evaluate(trained, TASK, max_rows=40, quiet=True)["accuracy"] == found["accuracy"]
 
 
@@ -53,9 +53,14 @@ def test_several_tasks_each_get_their_figures(trained, monkeypatch, capsys, tmp_
     assert f"accuracy/task:{own}: 1.0000" in printed
 
 
-def test_a_problem_longer_than_the_context_is_refused(trained):
-    with pytest.raises(dlmjax.UsageError, match="take up to 73 tokens, and the model's context has 32"):
-        dlmjax.accuracy(dlmjax.load(trained), "task:sudoku:size=6", limit=1)
+def test_a_problem_that_does_not_fit_is_wrong_whatever_its_checker_takes(trained, monkeypatch):
+    scripted(monkeypatch, lambda *_: "")
+    model = dlmjax.load(trained)
+    task = dlmjax.Task(lambda rng: ("x" * rng.randrange(1, 200), "y"), lambda prompt, answer: True)
+    fitting = sum(len(prompt) < 32 for prompt, _ in task.draw("test", 8))
+    found = dlmjax.accuracy(model, task, limit=8)
+    assert 0 < fitting < found["problems"] == found["given/accuracy"]
+    assert (found["accuracy"], found["scored/accuracy"]) == (fitting / found["problems"], fitting)
 
 
 def test_training_fits_its_rows_validates_on_other_problems_and_resumes(tmp_path, monkeypatch):
@@ -73,6 +78,8 @@ def test_training_fits_its_rows_validates_on_other_problems_and_resumes(tmp_path
     assert calls[0]["prompts"] == [prompt for prompt, _ in valid]
     logged = [line["measures/accuracy"] for line in read_metrics(tmp_path) if "measures/accuracy" in line]
     assert logged == [sum(int(answer) % 2 == 0 for _, answer in valid) / 16] * 2
+    assert read_metrics(tmp_path)[-1]["measures/scored/accuracy"] == 16
+    assert dlmjax.evaluate(tmp_path, metrics=["accuracy"], limit=16, quiet=True)["accuracy"] == logged[-1]
 
 
 def test_training_logs_validation_problems_though_its_source_names_a_split(tmp_path, monkeypatch):

@@ -48,7 +48,7 @@ def test_prompts_that_do_not_fit_keep_the_text_beside_the_gap(monkeypatch, caplo
         ["0123", "012345"],
         8,
     ]
-    assert "2 of 2 prompts were cut to 8 tokens" in caplog.text
+    assert "2 of 2 prompts were cut" in caplog.text
 
 
 def test_a_long_list_of_prompts_does_not_reuse_its_noise(monkeypatch):

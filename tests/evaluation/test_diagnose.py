@@ -10,7 +10,7 @@ import dlmjax
 from dlmjax import Pattern, UsageError
 from dlmjax.cli.main import main
 from dlmjax.data import synthetic
-from tests.helpers import FIXTURES, language_model, tiny_flags
+from tests.helpers import FIXTURES, language_model, stories, tiny_config, tiny_flags, write_jsonl
 from tests.models.test_sources import NAMES, joint
 
 QUICK = {"max_rows": 8, "span": 3, "steps": 3, "seq_len": 16, "quiet": True}
@@ -156,3 +156,15 @@ def test_mistakes_are_named(corpus, pattern, options, message):
 def test_an_oracle_is_refused_other_data(corpus):
     with pytest.raises(UsageError, match="that same source"):
         dlmjax.diagnose(dlmjax.load("synthetic:hmm"), corpus)
+
+
+def test_the_function_has_the_commands_defaults(tmp_path, capsys):
+    data = write_jsonl(tmp_path / "text.jsonl", [{"body": text} for text in stories(20)])
+    keys = {"train.steps": 1, "data.pack": False, "data.text_field": "body", "model.context_length": 64}
+    model = dlmjax.train(tiny_config(data, keys), tmp_path / "run", quiet=True)
+    flags = ["--data", str(data), "--measures", "prompt_gap", "--max-rows", "4", "--out", str(tmp_path), "--json"]
+    assert main(["diagnose", str(tmp_path / "run"), *flags]) == 0
+    (from_command,) = json.loads(capsys.readouterr().out)["models"]
+    found = dlmjax.diagnose(model, data, measures=["prompt_gap"], max_rows=4, quiet=True)
+    assert (found["settings"]["seq_len"], found["settings"]["eos_fill"]) == (32, True)
+    assert found["models"][0]["prompt_gap"]["clean"] == pytest.approx(from_command["prompt_gap"]["clean"])

@@ -94,8 +94,8 @@ def test_every_laptop_file_can_be_fetched(name, tmp_path):
 
 def derived(folder, source, records, name):
     (folder / source).parent.mkdir(exist_ok=True)
-    (folder / source).write_bytes(gzip.compress("\n".join(map(json.dumps, records)).encode()))
-    path = DataFolder(as_path(folder), as_path(folder / "scratch")).located({"data": in_data(name)})["data"]
+    (folder / source).write_bytes(gzip.compress("\n".join(map(json.dumps, records)).encode(), 0))
+    path = DataFolder(as_path(folder), as_path(folder / "work")).located({"data": in_data(name)})["data"]
     return [tuple(json.loads(line).values()) for line in as_path(path).read_text().splitlines()]
 
 
@@ -104,6 +104,13 @@ def test_paraphrases_pair_different_responses_to_one_prompt(tmp_path, split, pai
     records = [{"prompt": prompt, "response": text} for prompt, text in ("pa", "qz", "pb", "pa", "pc")]
     found = derived(tmp_path, f"seq2seq/e2e.{split}.jsonl.gz", records, f"derived/paraphrases.{split}.jsonl")
     assert found == list(map(tuple, pairs))
+
+
+def test_a_derived_set_follows_an_edit_that_keeps_its_sources_size(tmp_path):
+    for responses in ("ab", "cd"):
+        records = [{"prompt": "p", "response": text} for text in responses]
+        found = derived(tmp_path, "seq2seq/e2e.test.jsonl.gz", records, "derived/paraphrases.test.jsonl")
+        assert found == [tuple(responses)]
 
 
 def test_a_story_is_in_one_split_only(tmp_path):

@@ -2,9 +2,7 @@
 
 import json
 import re
-import types
 
-import numpy as np
 import pytest
 
 import dlmjax
@@ -13,10 +11,16 @@ from dlmjax.core.paths import as_path
 from dlmjax.sampling import Sample
 from dlmjax.sampling.results import Trace
 from dlmjax.studies.ledger import Unfinished
-from dlmjax.studies.measures.benchmarks import judged, tasks
-from dlmjax.studies.measures.generating import continuation
+from dlmjax.studies.measures import continuation, judged, tasks
+from dlmjax.studies.trained import Trained
 from tests.evaluation.benchmark_files import scripted, write_benchmarks
 from tests.helpers import language_model, write_jsonl
+
+
+def trained_as(model, workdir):
+    run = Trained(as_path(workdir), as_path(workdir / "stores"))
+    run.model = model
+    return run
 
 
 def test_judged_waits_for_both_files_of_judgments_and_decodes_once(monkeypatch, tmp_path):
@@ -29,7 +33,7 @@ def test_judged_waits_for_both_files_of_judgments_and_decodes_once(monkeypatch, 
 
     monkeypatch.setattr(dlmjax.LanguageModel, "sample", sample)
     model = language_model(dlmjax.Pattern(), context_length=2048)
-    run = types.SimpleNamespace(model=model, workdir=as_path(tmp_path / "arm" / "seed0"))
+    run = trained_as(model, tmp_path / "arm" / "seed0")
     questions = write_jsonl(tmp_path / "q.jsonl", [{"uid": uid, "prompt": "Why?"} for uid in "abcd"])
     with pytest.raises(Unfinished) as waiting:
         judged(run, "arena_hard", str(questions), shift=0.25)
@@ -51,28 +55,32 @@ def test_judged_waits_for_both_files_of_judgments_and_decodes_once(monkeypatch, 
     assert {name: figures[name] for name in expected} == expected
     assert judged(run, "arena_hard", str(questions))["win_rate"] == 0.75
     assert calls == [0.25, None]
+    questions.write_text(questions.read_text().replace("Why?", "How?"))
+    with pytest.raises(Unfinished):
+        judged(run, "arena_hard", str(questions))
 
 
-def test_continuation_counts_the_tokens_that_match_the_text():
-    def generate_ids(prompts, max_new_tokens, stop_at_eos):
+def test_continuation_counts_the_tokens_that_match_the_text(monkeypatch, tmp_path):
+    def generate_ids(self, prompts, max_new_tokens, stop_at_eos):
         # The text counts upward, and this model goes on for two tokens before it loses count.
-        asked.extend(prompts)
+        asked.extend(map(bytes, prompts))
         return [[prompt[-1] + 1, prompt[-1] + 2, 0, 0] for prompt in prompts]
 
     asked = []
-    tokens = np.arange(1, 25).reshape(3, 8)
-    rows = [types.SimpleNamespace(tokens=row, segments=row <= 20) for row in tokens]
-    run = types.SimpleNamespace(model=types.SimpleNamespace(generate_ids=generate_ids), rows=lambda data: rows)
-    assert continuation(run, "text", new_tokens=4) == {"token_accuracy": 0.5, "first_token_accuracy": 1}
-    assert sorted(asked) == [list(range(first, first + 4)) for first in range(1, 14)]
-    with pytest.raises(UsageError, match="new_tokens from 1 to 7"):
-        continuation(run, "text", new_tokens=8)
+    monkeypatch.setattr(dlmjax.LanguageModel, "generate_ids", generate_ids)
+    run = trained_as(language_model(dlmjax.Pattern(), context_length=8), tmp_path)
+    text = str(write_jsonl(tmp_path / "text.jsonl", [{"text": "abcdefghijkl"}]))
+    found = continuation(run, text, new_tokens=4)
+    assert (found["token_accuracy"], found["first_token_accuracy"]) == (0.5, 1)
+    assert sorted(asked) == [b"abcd", b"bcde", b"cdef", b"defg", b"efgh", b"fghi"]
+    with pytest.raises(UsageError, match="from 1 to 7 new tokens"):
+        continuation(run, text, new_tokens=8)
 
 
 @pytest.mark.heavy
 def test_tasks_gives_each_tasks_first_figure_and_their_mean(monkeypatch, tmp_path):
     model, _ = scripted(monkeypatch, lambda prompt, _: "#### 2" if "plus" in prompt else "    return x + 1\n")
     files = str(write_benchmarks(tmp_path))
-    figures = tasks(types.SimpleNamespace(model=model), ["gsm8k", "humaneval"], files, max_rows=4, allow_code=True)
+    figures = tasks(trained_as(model, tmp_path), ["gsm8k", "humaneval"], files, max_rows=4, allow_code=True)
     assert (figures["gsm8k"], figures["humaneval"], figures["mean"]) == (0.25, 0.5, 0.375)
     assert figures["humaneval/pass@1"] == 0.5

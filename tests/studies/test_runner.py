@@ -1,5 +1,6 @@
 """The runner's decisions. Training is replaced by a record of what was asked for, but in test_studies.py."""
 
+import hashlib
 import json
 import shutil
 import threading
@@ -74,6 +75,34 @@ def test_only_unfinished_or_changed_work_is_done_again(bench):
     assert len(bench.asked) == 8
 
 
+@pytest.mark.parametrize("place", ['in_data("a.txt")', 'in_data("folder")', '"{folder}/a.txt"', '"{folder}/*/b.txt"'])
+def test_data_is_known_by_its_content(bench, place):
+    def write(text):
+        for file in ("a.txt", "folder/b.txt"):
+            (bench.folder / file).write_text(text)
+
+    (bench.folder / "folder").mkdir()
+    bench.write('in_data("a.txt")', place.format(folder=bench.folder))
+    for text, trained in (("text", 4), ("text", 0), ("next", 4), ("next", 0), ("text", 0)):
+        write(text)
+        bench.run("--arm", "base")
+        assert len(bench.asked) == trained
+
+
+@pytest.mark.parametrize(("edit", "trained"), [(bytes, ["own"]), (bytes.lower, ["base", "later", "own"])])
+def test_stored_results_are_reused_only_for_the_data_that_they_reported(bench, monkeypatch, edit, trained):
+    stored = FIXTURES / "format_1"
+    shutil.copytree(stored / "study/done", bench.folder / "work/done")
+    (bench.folder / "mine.py").write_text((stored / "study/study.py").read_text().replace('"tiny"', '"plain"'))
+    content = (stored / "runs/data.jsonl").read_bytes()
+    report = {"data_sha256": {"data.jsonl": hashlib.sha256(content).hexdigest()}}
+    (bench.folder / "work/results.json").write_text(json.dumps(report))
+    (bench.folder / "data.jsonl").write_bytes(edit(content))
+    monkeypatch.setitem(runner.measures._KINDS, "bound", lambda trained, max_rows: {"nelbo": 0.0})
+    bench.run()
+    assert [arm for arm, _, _ in bench.asked] == trained
+
+
 def test_an_arm_that_is_given_an_objective_of_its_own_is_trained_again_and_recorded_so(bench):
     bench.run()
     bench.write('"ar"}', '"ar", "objective.custom": "a stand-in"}')
@@ -129,6 +158,18 @@ def test_results_of_format_1_are_reused_but_for_an_objective_that_they_did_not_r
     for row in rows:
         expected = 0 if row["label"] in trained else released[row["label"]]
         assert row["seeds"]["0"]["nelbo"] == pytest.approx(expected, abs=1e-3)
+
+
+def test_a_model_that_an_earlier_protocol_scored_is_scored_again_and_not_trained_again(bench, monkeypatch):
+    stored = FIXTURES / "format_1"
+    shutil.copytree(stored / "study/done", bench.folder / "work/done")
+    (bench.folder / "work/runs/base/seed0-12eda292").mkdir(parents=True)
+    (bench.folder / "mine.py").write_text((stored / "study/study.py").read_text().replace('"tiny"', '"plain"'))
+    shutil.copy(stored / "runs/data.jsonl", bench.folder)
+    monkeypatch.setitem(runner.measures._KINDS, "bound", lambda trained, max_rows: {"nelbo": 0.0})
+    base, later, _ = (row["seeds"]["0"]["nelbo"] for row in bench.run()["tables"]["main"]["rows"])
+    assert [arm for arm, _, _ in bench.asked] == ["own"]
+    assert (base, later) == (0, pytest.approx(5.291, abs=1e-3))  # The later one's model is gone.
 
 
 def test_jobs_of_one_arm_each_add_up_to_the_study(bench):

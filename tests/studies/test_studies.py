@@ -87,7 +87,7 @@ def test_a_trial_reports_the_figures_of_its_own_run(name, table, arm, tmp_path, 
     assert all(math.isfinite(row["seeds"]["0"][found["primary"]]) for row in rows)
     for measure in (one for one in rows[0]["measures"] if one["kind"] == "bound" and "attention" not in one):
         file = measure["data"].replace("$DATA", str(data))
-        bound = dlmjax.evaluate(workdir, file, max_rows=4, batch_size=64, quiet=True)
+        bound = dlmjax.evaluate(workdir, file, max_rows=4, quiet=True)
         assert figures["nelbo"] == pytest.approx(bound["nelbo"], rel=1e-5)
 
 

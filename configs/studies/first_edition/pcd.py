@@ -93,7 +93,10 @@ def paper() -> Study:
                 paper={"gain": gain},
             ),
         ]
-    own = [bound, Measure("samples", max_rows=1024, temperature=1.0, judge="openai-community/gpt2-large")]
+    own = [
+        bound,
+        Measure("samples", max_rows=1024, max_new_tokens=1024, temperature=1.0, judge="openai-community/gpt2-large"),
+    ]
     baseline = [measure.but(attention="bidirectional") for measure in own]
     also = ["perplexity", "entropy", "length", "eos_rate", "tokens_seen", "tokens_scored"]
     scratch = [*_pair("masked", "pcd", own, baseline), Row("ar", "ar", own)]

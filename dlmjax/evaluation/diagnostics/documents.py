@@ -42,8 +42,8 @@ class Documents(NamedTuple):
 
 def draw_documents(
     sources: Sequence[Source], tokenizer: Tokenizer, protocol: Protocol, report: Callable[[str], None]
-) -> tuple[Documents, str]:
-    """Returns a random sample of rows, and the data's hash. Pairs are filled with EOS, as in training."""
+) -> tuple[Documents, int, str]:
+    """Returns a random sample of rows, the rows that the data gave, and its hash. Pairs are filled with EOS."""
     with tempfile.TemporaryDirectory() as scratch:
         stores = [open_store(source, tokenizer, as_path(scratch), report) for source in sources]
         options = (
@@ -65,4 +65,5 @@ def draw_documents(
                 break
     if len(chosen) < 2:
         raise UsageError("An interval needs at least two rows with text to predict. Give more data.")
-    return Documents(*map(np.array, zip(*chosen, strict=True))), digest([store.sha256 for store in stores])
+    documents = Documents(*map(np.array, zip(*chosen, strict=True)))
+    return documents, len(rows) + overlong, digest([store.sha256 for store in stores])

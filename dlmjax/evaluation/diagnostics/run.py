@@ -14,7 +14,7 @@ from dlmjax.core.paths import PathLike
 from dlmjax.core.patterns import Pattern
 from dlmjax.data import synthetic
 from dlmjax.data.datasets import Source, find_source
-from dlmjax.data.pieces import ReadOptions
+from dlmjax.data.pieces import ReadOptions, inherited_options
 from dlmjax.data.tasks.names import in_split
 from dlmjax.data.tokenizer_specs import byte_tokenizer
 from dlmjax.display.console import Terminal
@@ -36,7 +36,7 @@ from dlmjax.storage.finding import find_model
 from dlmjax.storage.stored_model import StoredModel
 
 FORMAT_VERSION = 1
-DEFAULT_SEQ_LEN = 256
+_SEQ_LEN = 256
 
 _MEASURES = {
     "prompt_gap": prompt_gap,
@@ -48,7 +48,11 @@ _MEASURES = {
 
 
 def diagnose(
-    models: LanguageModel | Mapping[str, LanguageModel], data: PathLike, *, quiet: bool = False, **protocol: Any
+    models: LanguageModel | Mapping[str, LanguageModel],
+    data: PathLike | Sequence[PathLike],
+    *,
+    quiet: bool = False,
+    **protocol: Any,
 ) -> dict[str, Any]:
     """Measures the gaps between training and decoding, and returns the JSON of `dlmjax diagnose`.
 
@@ -58,7 +62,7 @@ def diagnose(
       models: a model, or a dict of models by name. An autoregressive model among them serves as the baseline.
       data: files, a token store or a synthetic source.
       quiet: whether to print nothing.
-      **protocol: the flags of `dlmjax diagnose`, such as `max_rows` and `measures`.
+      **protocol: the flags of `dlmjax diagnose`, such as `max_rows` and `measures`, with the same defaults.
 
     >>> source = "synthetic:markov:length=7:documents=100"
     >>> result = dlmjax.diagnose(dlmjax.load(source), source, measures=("prompt_gap",), max_rows=4, quiet=True)
@@ -68,19 +72,19 @@ def diagnose(
     named = dict(models) if isinstance(models, Mapping) else {"model": models}
     if not named or not all(isinstance(model, LanguageModel) for model in named.values()):
         raise UsageError(f"Give a model from dlmjax.load, or a dict of them by name; got {models!r:.60}.")
-    known = [field.name for field in dataclasses.fields(Protocol)]
-    if unknown := sorted(protocol.keys() - known):
-        raise UsageError(f"Unknown argument {unknown[0]}. {suggestion(unknown[0], known)}")
-    seq_len = min([DEFAULT_SEQ_LEN, *(model.config.context_length for model in named.values())])
-    protocol.setdefault("seq_len", seq_len)
-    diagnosis = Diagnosis([str(data)], ReadOptions(), Protocol(**protocol), Terminal(quiet))
-    diagnosis.check({name: model.as_stored() for name, model in named.items()})
+    paths = [str(path) for path in data] if isinstance(data, list | tuple) else [str(data)]
+    stored = {name: model.as_stored() for name, model in named.items()}
+    diagnosis = Diagnosis(stored, paths, protocol, Terminal(quiet))
     return diagnosis.run({name: functools.partial(named.__getitem__, name) for name in named})
 
 
 class Diagnosis:
-    def __init__(self, data: Sequence[str], options: ReadOptions, protocol: Protocol, terminal: Terminal) -> None:
-        self._protocol = protocol
+    """Takes descriptions of the models, so that a mistake shows before any weights are read."""
+
+    def __init__(
+        self, models: Mapping[str, StoredModel], data: Sequence[str], given: Mapping[str, Any], terminal: Terminal
+    ) -> None:
+        self.protocol, options = _settings(list(models.values()), given)
         self._terminal = terminal
         self._oracle = None
         if len(data) == 1 and synthetic.is_synthetic(data[0]):
@@ -90,10 +94,10 @@ class Diagnosis:
             options = dataclasses.replace(options, chat_template=False)
         self._data = list(data)
         self._sources: list[Source] = [find_source(in_split(path, "test"), options, terminal.say) for path in data]
+        self._check(models)
 
-    def check(self, models: Mapping[str, StoredModel]) -> None:
-        """Takes descriptions, so that a mistake shows before any weights are read."""
-        wants_gaps = set(self._protocol.measures) != {"entropy_gap"}  # Whose first figure any model has.
+    def _check(self, models: Mapping[str, StoredModel]) -> None:
+        wants_gaps = set(self.protocol.measures) != {"entropy_gap"}  # Whose first figure any model has.
         if wants_gaps and all(model.process.is_exact for model in models.values()):
             raise UsageError(
                 "An autoregressive model has none of these gaps. Give it together with a masked one, as a baseline."
@@ -103,8 +107,8 @@ class Diagnosis:
                 fitting = ", ".join(model.process.gaps) or "none"
                 raise UsageError(f"None of those measures fits {name}. A {model.process.name} model has: {fitting}.")
             context = model.config.context_length
-            if context < self._protocol.seq_len:
-                raise UsageError(f"seq_len={self._protocol.seq_len} passes the context of {name}, {context}. Lower it.")
+            if context < self.protocol.seq_len:
+                raise UsageError(f"seq_len={self.protocol.seq_len} passes the context of {name}, {context}. Lower it.")
             if model.oracle not in (None, self._oracle):
                 raise UsageError(f"{name} is the oracle of one source. Give that same source as the data.")
 
@@ -120,15 +124,15 @@ class Diagnosis:
             model = LanguageModel(oracle.config, {}, byte_tokenizer(), Pattern(), make_mesh(), oracle=oracle)
             results.append(self._measure("oracle", model))
         _add_excess(result for result in results if "entropy_gap" in result)
-        settings = dataclasses.asdict(self._protocol) | {"data": self._data, "dlmjax": dlmjax.__version__}
+        settings = dataclasses.asdict(self.protocol) | {"data": self._data, "dlmjax": dlmjax.__version__}
         return {"format_version": FORMAT_VERSION, "settings": settings, "models": summarize(results)}
 
     def _measures_of(self, process: Process) -> list[str]:
-        return [measure for measure in self._protocol.measures if measure in process.gaps]
+        return [measure for measure in self.protocol.measures if measure in process.gaps]
 
     def _measure(self, name: str, model: LanguageModel) -> dict[str, Any]:
-        protocol = self._protocol
-        documents, sha256 = draw_documents(self._sources, model.tokenizer, protocol, self._terminal.say)
+        protocol = self.protocol
+        documents, given, sha256 = draw_documents(self._sources, model.tokenizer, protocol, self._terminal.say)
         oracle = self._oracle if model.tokenizer.fingerprint == byte_tokenizer().fingerprint else None
         result = {
             "name": name,
@@ -138,6 +142,7 @@ class Diagnosis:
             "dtype": model.config.dtype,
             "tokenizer": model.tokenizer.fingerprint,
             "data_sha256": sha256,
+            "rows_given": given,
             "rows": len(documents.tokens),
             "short_rows": int((documents.canvas < protocol.seq_len).sum()),
         }
@@ -149,6 +154,22 @@ class Diagnosis:
                 on_pass = _counter(show, done / len(measures), label)
                 result[measure] = _MEASURES[measure](Probe(model, batch_size, oracle, on_pass), documents, protocol)
         return result
+
+
+def _settings(models: Sequence[StoredModel], given: Mapping[str, Any]) -> tuple[Protocol, ReadOptions]:
+    """What is not given follows the models' training."""
+    reading = {key: value for key, value in given.items() if key in vars(ReadOptions())}
+    known = [field.name for field in dataclasses.fields(Protocol)]
+    if unknown := sorted(given.keys() - reading.keys() - set(known)):
+        raise UsageError(f"Unknown argument {unknown[0]}. {suggestion(unknown[0], known)}")
+    trained = [model.run_config["data"] for model in models if model.run_config]
+    lengths = [data["seq_len"] for data in trained] or [_SEQ_LEN]
+    defaults = {
+        "seq_len": min(*lengths, *(model.config.context_length for model in models)),
+        "eos_fill": any(data["eos_fill"] and not data["pack"] for data in trained),
+    }
+    protocol = Protocol(**defaults | {key: value for key, value in given.items() if key in known})
+    return protocol, ReadOptions(**inherited_options(trained[0] if trained else {}, reading))
 
 
 def _batch_size_for(mesh: Mesh) -> int:

@@ -9,7 +9,7 @@ import numpy as np
 from dlmjax.evaluation.diagnostics.documents import Documents
 from dlmjax.evaluation.diagnostics.probe import Probe
 from dlmjax.evaluation.diagnostics.protocol import Protocol
-from dlmjax.evaluation.shifts import shifting
+from dlmjax.evaluation.completion import shifting
 from dlmjax.sampling import Sample
 from dlmjax.sampling.options import TracedHook
 

@@ -1,4 +1,4 @@
-"""Tasks and measures of generated text, run on the model as it trains."""
+"""Tasks and metrics of generated text, run on the model as it trains."""
 
 import contextlib
 import sys
@@ -6,13 +6,13 @@ from collections.abc import Callable
 
 from dlmjax.config.settings import EvalSettings
 from dlmjax.core.errors import UsageError
-from dlmjax.data.tasks.names import in_split, is_task
-from dlmjax.evaluation.accuracy import attempt_tasks, figures_by_task
-from dlmjax.evaluation.generation import Judges, cases_of, continue_cases, text_measures
-from dlmjax.evaluation.tasks import run_tasks
+from dlmjax.evaluation.evaluate import evaluate
+from dlmjax.evaluation.generation import REFERENCE, load_text_metrics
+from dlmjax.evaluation.metrics import metric_of
+from dlmjax.evaluation.options import GIVEN, SCORED, Options
+from dlmjax.evaluation.rows import HeldOut
 from dlmjax.evaluation.tasks.code import CODE_TASKS, load_problems
 from dlmjax.evaluation.tasks.harness_tasks import load_tasks, runs_code
-from dlmjax.inference.language_model import LanguageModel
 from dlmjax.training.setup.run import Run
 from dlmjax.training.state import TrainState
 
@@ -29,8 +29,10 @@ def check_benchmarks(settings: EvalSettings) -> None:
     if not benchmark_interval(settings):
         raise UsageError("eval.tasks and eval.measures would never run, as eval.every is 0. Set eval.tasks_every.")
     try:
+        for name in settings.measures:
+            metric_of(name)
+        load_text_metrics(Options(metrics=settings.measures))
         with contextlib.redirect_stdout(sys.stderr):  # Some of the harness's tasks print.
-            text_measures(_of_text(settings), Judges())
             code_tasks = _load_tasks(settings)
     except UsageError as error:
         raise UsageError(f"In eval.tasks or eval.measures, whose --data-dir is eval.data_dir: {error}") from None
@@ -42,16 +44,26 @@ def check_benchmarks(settings: EvalSettings) -> None:
 
 
 def run_benchmarks(run: Run, state: TrainState, step: int, say: Callable[[str], None]) -> dict[str, float]:
-    """Decodes as `dlmjax eval` does by default."""
+    """Gives what `dlmjax eval` gives with `--tasks` or `--measures`, and `--limit`."""
+    settings = run.settings.eval
     model = run.model(run.decoded_params(state), step)
-    figures: dict[str, float] = {}
-    for kind, measure in (("tasks", _tasks), ("measures", _measures), ("measures", _accuracy)):
+    data = HeldOut(model.as_stored(), run_records=run.own.valid or (None if run.settings.data.valid else run.own.data))
+    asked = {
+        "tasks": settings.model_dump(include={"tasks", "data_dir", "allow_code", "fewshot"}),
+        "measures": {"metrics": settings.measures},
+    }
+    logged: dict[str, float] = {}
+    for kind in (kind for kind in asked if getattr(settings, kind)):
         try:
-            with contextlib.redirect_stdout(sys.stderr):
-                figures |= {f"{kind}/{name}": value for name, value in measure(run, model).items()}
-        except UsageError as error:  # Such as an item that is too long, which is no reason to end a run.
+            results = evaluate(model, data, limit=settings.limit, quiet=True, **asked[kind])
+        except UsageError as error:  # Such as data that lacks a task, which is no reason to end a run.
             say(f"Warning: eval.{kind} gave nothing at step {step}. {error}")
-    return figures
+            continue
+        for name, value in results.items():
+            is_count = kind == "measures" and name.startswith((GIVEN, SCORED))
+            if is_count or (isinstance(value, float) and not name.startswith(REFERENCE)):
+                logged[f"{kind}/{name}"] = value
+    return logged
 
 
 def _load_tasks(settings: EvalSettings) -> list[str]:
@@ -62,38 +74,3 @@ def _load_tasks(settings: EvalSettings) -> list[str]:
     others = [name for name in settings.tasks if name not in CODE_TASKS]
     loaded = load_tasks(others, settings.data_dir, settings.fewshot)["tasks"] if others else {}
     return code_tasks + [name for name, task in loaded.items() if runs_code(task)]
-
-
-def _tasks(run: Run, model: LanguageModel) -> dict[str, float]:
-    settings = run.settings.eval
-    if not settings.tasks:
-        return {}
-    options = settings.model_dump(include={"data_dir", "limit", "allow_code", "fewshot"})
-    return run_tasks(model, settings.tasks, **options)
-
-
-def _measures(run: Run, model: LanguageModel) -> dict[str, float]:
-    settings = run.settings.eval
-    if not _of_text(settings):
-        return {}
-    cases = cases_of(run.corpora.valid, run.tokenizer, None, settings.limit, seed=0)
-    references = [case.references for case in cases]
-    return text_measures(_of_text(settings), Judges())(continue_cases(model, cases), references)
-
-
-def _of_text(settings: EvalSettings) -> list[str]:
-    return [name for name in settings.measures if name != "accuracy"]
-
-
-def _accuracy(run: Run, model: LanguageModel) -> dict[str, float]:
-    """On the validation problems of each task in the run's data."""
-    settings = run.settings
-    if "accuracy" not in settings.eval.measures:
-        return {}
-    # Of a repeated option the last counts, so a training source's own split gives way.
-    sources = settings.data.valid or [f"{name}:split=valid" for name in settings.data.train]
-    tasks = list(filter(is_task, sources))
-    if not tasks:
-        raise UsageError("accuracy needs a task:NAME in data.train or data.valid. For pairs, name exact_match.")
-    by_task = attempt_tasks(model, [in_split(task, "valid") for task in tasks], settings.eval.limit)
-    return {name: value for name, value in figures_by_task(by_task).items() if isinstance(value, float)}

@@ -6,7 +6,8 @@ from typing import Any
 
 from dlmjax.core.errors import UsageError
 from dlmjax.data.rows import Rows
-from dlmjax.evaluation.held_out import held_out_scores
+from dlmjax.evaluation.evaluate import evaluate
+from dlmjax.evaluation.rows import HeldOut
 from dlmjax.inference.language_model import LanguageModel
 from dlmjax.models.lora import with_part
 from dlmjax.processes.types import Scores
@@ -61,7 +62,16 @@ class Validator:
         return self._score_rows(model, self._run.corpora.valid, self._settings.rows)
 
     def _score_rows(self, model: LanguageModel, rows: Rows, count: int) -> Scores:
-        return held_out_scores(model, rows, max_rows=count, batch_size=self._batch_size) or Scores({}, {}, "")
+        """Takes one draw for each of the run's own rows, as it is repeated often."""
+        data = HeldOut(model.as_stored(), run_rows=[rows])
+        protocol: dict[str, Any] = {"max_rows": count, "draws": 1, "batch_size": self._batch_size}
+        results = evaluate(model, data, metrics=["bound"], quiet=True, **protocol)
+        if not model.process.has_bound:
+            return Scores(results, results["scores"], results["summary"])
+        metrics = {name: results[name] for name in ("nelbo", "nelbo_stderr", "bits_per_byte")}
+        metrics |= {f"{by}/{span}": value for by in ("by_t", "by_position") for span, value in results[by].items()}
+        error = "" if results["nelbo_stderr"] is None else f" ± {results['nelbo_stderr']:.3f}"
+        return Scores(results, metrics, f"continuation bound {results['nelbo']:.3f}{error} nats a token")
 
     def _scores_by_source(self, model: LanguageModel) -> dict[str, dict[str, Any]]:
         """Each has an even share of `eval.rows`, as a small source may have none in the pooled sample."""

@@ -1,51 +1,14 @@
-"""Measures on published benchmarks: those that score themselves, and those that an outside judge scores."""
+"""The measure of open-ended benchmarks, which waits for an outside judge."""
 
-from collections.abc import Sequence
-from typing import Any, cast
+from typing import Any
 
-from dlmjax.core.errors import UsageError
 from dlmjax.core.paths import as_path, read_json_object, write_json
 from dlmjax.data.store import digest
-from dlmjax.evaluation import text
-from dlmjax.evaluation.answers import write_answers
-from dlmjax.evaluation.recording import recording
-from dlmjax.evaluation.records import existing
-from dlmjax.evaluation.shifts import moved_share, shifting
-from dlmjax.evaluation.tasks import run_tasks
+from dlmjax.evaluation.records import existing, file_sha256
 from dlmjax.evaluation.win_rate import judged_win_rate
 from dlmjax.parallel import hosts
 from dlmjax.studies.ledger import Unfinished
-from dlmjax.studies.measures.generating import plain_figures
 from dlmjax.studies.trained import Trained
-
-
-def tasks(
-    trained: Trained,
-    names: Sequence[str],
-    data: str | None = None,
-    max_rows: int | None = None,
-    allow_code: bool = False,
-    samples: int = 1,
-    draws: int = 32,
-    fewshot: int | None = None,
-    chat: bool = False,
-    **decoding: Any,
-) -> dict[str, float]:
-    """Gives all that `run_tasks` does, each task's first figure under its bare name, and the mean of those."""
-    options: dict[str, Any] = decoding | {
-        "allow_code": allow_code,
-        "samples": samples,
-        "draws": draws,
-        "fewshot": fewshot,
-    }
-    figures = run_tasks(trained.model, names, data_dir=data, limit=max_rows, chat=chat, **options)
-    first = {
-        name: next((value for key, value in figures.items() if key.startswith(f"{name}/")), None) for name in names
-    }
-    if unscored := [name for name, value in first.items() if value is None]:
-        raise UsageError(f"{unscored[0]} has no figure of its own. Name the tasks that it contains.")
-    scores = cast(dict[str, float], first)
-    return figures | scores | {"mean": text.mean(scores.values())}
 
 
 def judged(
@@ -82,14 +45,19 @@ class _Answers:
         self, trained: Trained, benchmark: str, questions: str, limit: int | None, dose: float, decoding: dict[str, Any]
     ) -> None:
         self._trained = trained
-        self._benchmark = benchmark
-        self._questions = questions
-        self._dose = dose
-        self._options: dict[str, Any] = decoding | {"limit": limit}
-        size = existing(as_path(questions)).stat().st_size
-        settings = digest([trained.workdir.name, size, dose, sorted(self._options.items())])[:8]
-        self._name = f"{trained.workdir.parent.name}-{settings}"
+        self._decoding = decoding
+        self._options = {"answers": benchmark, "questions": questions, "limit": limit, "shift": dose}
         folder = trained.workdir / "answers" / benchmark
+        file = existing(as_path(questions))
+
+        def name_by(content: int | str) -> str:
+            settings = [trained.workdir.name, content, dose, sorted((decoding | {"limit": limit}).items())]
+            return f"{trained.workdir.parent.name}-{digest(settings)[:8]}"
+
+        # Earlier releases knew the questions by their size, and those answers may be with a judge.
+        earlier = name_by(file.stat().st_size)
+        is_earlier = hosts.from_leader((folder / f"{earlier}.figures.json").exists)
+        self._name = earlier if is_earlier else name_by(file_sha256(file))
         ending = "jsonl" if benchmark in ("arena_hard", "mt_bench") else "json"
         self._answers, self._figures, self._judgments = (
             folder / f"{self._name}.{end}" for end in (ending, "figures.json", "judgments.jsonl")
@@ -101,10 +69,8 @@ class _Answers:
 
     def written(self) -> dict[str, float]:
         if not hosts.from_leader(self._figures.exists):
-            model, drawn = recording(self._trained.model)
-            options = self._options | shifting(self._trained.model, self._dose)
-            write_answers(model, self._benchmark, self._questions, self._answers, self._name, **options)
-            figures = plain_figures(drawn) | {"moved": moved_share(drawn)}
+            options: dict[str, Any] = self._options | {"out": self._answers, "name": self._name}
+            figures = self._trained.evaluate(None, [], self._decoding, **options)
             hosts.from_leader(lambda: write_json(self._figures, figures))
         return hosts.from_leader(lambda: read_json_object(self._figures))
 

@@ -1,0 +1,277 @@
+"""The built-in kinds of measure. Each names a call of `evaluate` on a `Trained`, and returns its results by name."""
+
+import dataclasses
+import inspect
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+from dlmjax.core.errors import UsageError
+from dlmjax.data.tasks.names import in_split
+from dlmjax.evaluation.generation import REFERENCE
+from dlmjax.evaluation.tasks.run import check_code_tasks
+from dlmjax.evaluation.text import mean
+from dlmjax.processes.base import DEFINED
+from dlmjax.studies.fingerprint import fingerprint
+from dlmjax.studies.judged import judged
+from dlmjax.studies.spec import DATA, Measure, is_plain, plain, require_known
+from dlmjax.studies.trained import Trained
+
+Function = Callable[..., Mapping[str, float | None]]
+Results = dict[str, Any]
+
+PROTOCOL = 2
+"""Goes up when a built-in measure may give another result for the same model and arguments."""
+
+
+def bound(
+    trained: Trained,
+    data: str | None = None,
+    max_rows: int | None = None,
+    draws: int | None = None,
+    prefix_ratio: float | None = None,
+    attention: str | None = None,
+    batch_size: int | None = None,
+) -> Results:
+    """The continuation bound, in the model's own attention pattern or in another."""
+    if not trained.model.process.has_bound:
+        raise trained.model.process.lacks("bound")
+    options: dict[str, Any] = {
+        "max_rows": max_rows,
+        "draws": draws,
+        "prefix_ratio": prefix_ratio,
+        "batch_size": batch_size,
+    }
+    results = trained.evaluate(data, ["bound"], {"attention": attention} if attention else {}, **options)
+    # A study's `perplexity` is that of generated text.
+    return {name: results[name] for name in ("nelbo", "bits_per_byte", "given/bound", "scored/bound")}
+
+
+def prefix_only(
+    trained: Trained, data: str, max_rows: int | None = None, draws: int | None = None, batch_size: int | None = None
+) -> Results:
+    return trained.evaluate(data, ["prefix_only"], max_rows=max_rows, draws=draws, batch_size=batch_size)
+
+
+def recall(trained: Trained, data: str = "synthetic:recall", max_rows: int | None = None) -> Results:
+    return trained.evaluate(data, ["recall"], limit=max_rows)
+
+
+def accuracy(trained: Trained, data: str, split: str = "test", max_rows: int | None = None, **decoding: Any) -> Results:
+    """Tune with `split="valid"`."""
+    return trained.evaluate(in_split(data, split), ["accuracy"], decoding, limit=max_rows)
+
+
+def repair(trained: Trained, data: str, split: str = "test", max_rows: int | None = None, **decoding: Any) -> Results:
+    return trained.evaluate(in_split(data, split), ["repair"], decoding, limit=max_rows)
+
+
+def generation(
+    trained: Trained,
+    data: str,
+    max_rows: int | None = None,
+    room: float | None = None,
+    candidates: int | None = None,
+    shift: float | None = None,
+    judge: str | None = None,
+    bertscore_judge: str | None = None,
+    mauve_judge: str | None = None,
+    **decoding: Any,
+) -> Results:
+    judges = {"perplexity": judge, "bertscore": bertscore_judge, "mauve": mauve_judge}
+    options = {"limit": max_rows, "room": room, "candidates": candidates, "shift": shift}
+    return _text(trained, data, ["bleu", "rouge"], judges, decoding, options)
+
+
+def samples(
+    trained: Trained,
+    max_rows: int = 64,
+    judge: str | None = None,
+    mauve_judge: str | None = None,
+    data: str | None = None,
+    **decoding: Any,
+) -> Results:
+    """Draws unconditional samples. MAUVE compares them with `data`, by default the validation data."""
+    judges = {"perplexity": judge, "mauve": mauve_judge}
+    return _text(trained, data, [], judges, decoding, {"limit": max_rows, "prefix_ratio": 0})
+
+
+def continuation(
+    trained: Trained, data: str, max_rows: int | None = None, new_tokens: int | None = None, **decoding: Any
+) -> Results:
+    decoding |= {} if new_tokens is None else {"max_new_tokens": new_tokens}
+    return trained.evaluate(data, ["continuation"], decoding, limit=max_rows)
+
+
+def control(
+    trained: Trained, controls: Sequence[str], max_rows: int | None = None, judge: str | None = None, **decoding: Any
+) -> Results:
+    return _renamed(trained.evaluate(None, [], decoding, controls=controls, samples=max_rows, perplexity_judge=judge))
+
+
+def proteins(
+    trained: Trained,
+    lengths: Sequence[int],
+    max_rows: int | None = None,
+    judge: str | None = None,
+    eos_fill: bool | None = None,
+    **decoding: Any,
+) -> Results:
+    layout = {} if eos_fill is None else {"pack": not eos_fill, "eos_fill": eos_fill}
+    return trained.evaluate(None, [], decoding, layout=layout, lengths=lengths, samples=max_rows, fold_judge=judge)
+
+
+def tasks(
+    trained: Trained,
+    names: Sequence[str],
+    data: str | None = None,
+    max_rows: int | None = None,
+    allow_code: bool = False,
+    samples: int | None = None,
+    draws: int | None = None,
+    fewshot: int | None = None,
+    chat: bool = False,
+    **decoding: Any,
+) -> Results:
+    """Also gives each task's first result under its bare name, and the mean of those."""
+    options: dict[str, Any] = {
+        "allow_code": allow_code,
+        "samples": samples,
+        "draws": draws,
+        "fewshot": fewshot,
+        "chat": chat,
+    }
+    results = trained.evaluate(None, [], decoding, tasks=names, data_dir=data, limit=max_rows, **options)
+    first = {}
+    for name in names:
+        own = [value for key, value in results.items() if key.startswith(f"{name}/")]
+        if not own:
+            raise UsageError(f"{name} has no figure of its own. Name the tasks that it contains.")
+        first[name] = own[0]
+    return results | first | {"mean": mean(first.values())}
+
+
+def _text(
+    trained: Trained,
+    data: str | None,
+    metrics: Sequence[str],
+    judges: Mapping[str, str | None],
+    decoding: Mapping[str, Any],
+    options: Mapping[str, Any],
+) -> Results:
+    """Naming a judge adds its metric."""
+    metrics = [*metrics, "distinct", "repetition", *(name for name, judge in judges.items() if judge)]
+    named: dict[str, Any] = {f"{name}_judge": judge for name, judge in judges.items()}
+    return _renamed(trained.evaluate(data, metrics, decoding, **named, **options))
+
+
+def _renamed(results: Results) -> Results:
+    names = {f"{start}generative_perplexity": f"{start}perplexity" for start in ("", REFERENCE)}
+    return {names.get(name, name): value for name, value in results.items()}
+
+
+_FUNCTIONS: tuple[Function, ...] = (
+    bound,
+    prefix_only,
+    recall,
+    accuracy,
+    repair,
+    generation,
+    continuation,
+    samples,
+    control,
+    proteins,
+    tasks,
+    judged,
+)
+_KINDS = {function.__name__: function for function in _FUNCTIONS}
+
+
+def function_of(measure: Measure) -> Function:
+    if not isinstance(measure.kind, str):
+        return measure.kind
+    require_known(measure.kind, _KINDS, "The measure")
+    return _KINDS[measure.kind]
+
+
+def check(measures: Iterable[Measure]) -> None:
+    """Finds a mistake before the hours of training that come before a measure's use."""
+    by_name = dict(_KINDS)
+    for measure in measures:
+        function = function_of(measure)
+        # Figures are stored under the function's name, so two of one name would be handed each other's.
+        if not measure.name.isidentifier() or by_name.setdefault(measure.name, function) is not function:
+            raise UsageError(
+                f"The measure {measure.name} has no name of its own, under which to keep its figures. Define it with "
+                "def and a new name, and give what varies as Measure's arguments."
+            )
+        _check_arguments(measure)
+
+
+def is_built_in(measure: Measure) -> bool:
+    return function_of(measure) in _KINDS.values()
+
+
+def runs_code(measure: Measure) -> bool:
+    return function_of(measure) is tasks and bool(plain(measure.arguments).get("allow_code"))
+
+
+def arguments_of(measure: Measure, most_rows: int | None) -> dict[str, Any]:
+    arguments = plain(measure.arguments)
+    if most_rows and "max_rows" in inspect.signature(function_of(measure)).parameters:
+        arguments["max_rows"] = min(arguments.get("max_rows") or most_rows, most_rows)
+    return arguments
+
+
+def with_tuned(measure: Measure, tuned: Mapping[str, Any]) -> Measure:
+    """Adds those of an arm's tuned arguments that the measure takes, and does not set itself."""
+    known = _known_arguments(measure)
+    return measure.but(**{key: value for key, value in tuned.items() if key in known and key not in measure.arguments})
+
+
+def check_sweep(measure: Measure, key: str, arm: str) -> None:
+    """A sweep of an argument that does not reach the tuning measure would score one thing many times."""
+    require_known(key, _known_arguments(measure), f"In the sweep of {arm}, which {measure.name} scores, the argument")
+    if key in measure.arguments:
+        raise UsageError(f"The arm {arm} sweeps {key}, so leave that out of its tuning measure.")
+
+
+def defaults_of(measure: Measure) -> dict[str, str]:
+    """Returns a short hash of the default of each argument that the measure leaves out."""
+    parameters = inspect.signature(function_of(measure)).parameters
+    left_out = {name: one.default for name, one in parameters.items() if name not in measure.arguments}
+    return {name: fingerprint(value)[:8] for name, value in left_out.items() if value is not inspect.Parameter.empty}
+
+
+def describe(measure: Measure) -> str:
+    arguments = ", ".join(f"{name}={value}".replace(DATA, "") for name, value in plain(measure.arguments).items())
+    return f"{measure.name}({arguments})"
+
+
+def _known_arguments(measure: Measure) -> list[str]:
+    parameters = inspect.signature(function_of(measure)).parameters
+    known = [name for name, one in parameters.items() if one.kind != one.VAR_KEYWORD][1:]
+    if "decoding" in parameters:
+        known += [field.name for process in DEFINED.values() for field in dataclasses.fields(process.Options)]
+    return known
+
+
+def _check_arguments(measure: Measure) -> None:
+    signature = inspect.signature(function_of(measure))
+    known = _known_arguments(measure)
+    for name in measure.arguments if isinstance(measure.kind, str) else ():
+        require_known(name, known, f"In the measure {measure.name}, the argument")
+    try:
+        signature.bind(None, **measure.arguments)
+    except TypeError as error:
+        raise UsageError(f"In the measure {measure.name}: {error}.") from None
+    for name, value in plain(measure.arguments).items():
+        if not is_plain(value):
+            raise UsageError(
+                f"In the measure {measure.name}, {name} is stored with the result, so it must be a number, a text or "
+                f"a list of them; got {value!r}."
+            )
+    if function_of(measure) is tasks:
+        arguments = plain(measure.arguments)
+        if isinstance(arguments["names"], str):
+            raise UsageError(f"In the measure tasks, names must be a list, such as [{arguments['names']!r}].")
+        check_code_tasks(arguments["names"], runs_code(measure), arguments.get("chat", False))
