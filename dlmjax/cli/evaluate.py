@@ -1,7 +1,6 @@
 """Evaluate a model by its likelihood bound, on benchmarks, or by the text that it generates."""
 
 import argparse
-import contextlib
 from typing import Any
 
 import dlmjax
@@ -35,20 +34,20 @@ def run(args: argparse.Namespace) -> None:
         _refuse_decoding(outline, decoding)
     options = {name: value for name, value in vars(args).items() if name in vars(Options()) and value is not None}
     changes = given(args, (*LAYOUT_OPTIONS, *READ_OPTIONS))
-    with contextlib.closing(HeldOut(stored, args.data or (), changes, Terminal().say)) as data:
-        results = evaluate(
-            stored,
-            data,
-            metrics=args.measures and [*(["accuracy"] if args.exact_tasks else []), *args.measures],
-            decoding=decoding,
-            sweep=dict(args.sweep or ()),
-            checkpoints=args.checkpoints,
-            dtype=args.dtype,
-            mesh=mesh,
-            on_items=eval_output.ItemFile(args.save_items).add,
-            **options,
-        )
-        origin = data.origin() if data.is_open else {}
+    data = HeldOut(stored, args.data or (), changes, Terminal().say)
+    results = evaluate(
+        stored,
+        data,
+        metrics=args.measures and [*(["accuracy"] if args.exact_tasks else []), *args.measures],
+        decoding=decoding,
+        sweep=dict(args.sweep or ()),
+        checkpoints=args.checkpoints,
+        dtype=args.dtype,
+        mesh=mesh,
+        on_items=eval_output.ItemFile(args.save_items).add,
+        **options,
+    )
+    origin = data.origin() if data.is_open else {}
     eval_output.write_plot(results, args)
     if args.json:
         print_json(results | {"settings": _settings(args, outline, decoding) | origin})

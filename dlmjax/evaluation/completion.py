@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from dlmjax.core.errors import UsageError
-from dlmjax.inference.language_model import LanguageModel
+from dlmjax.inference.language_model import LanguageModel, Prompt
 from dlmjax.processes.choice import implied_process
 from dlmjax.processes.types import Progress
 from dlmjax.sampling import Sample, Shift
@@ -17,6 +17,8 @@ _PROMPTS_A_CALL = 256
 _LENGTHS_A_CONTEXT = 16
 """A benchmark's shortened outputs take few lengths, as each length compiles a loop."""
 _logger = logging.getLogger(__name__)
+Listener = Callable[[list[Sample], Mapping[str, Any]], None]
+"""Called with the samples and the keywords of each call of `sample` or `generate`."""
 
 
 def no_progress(done: int, total: int) -> None:
@@ -175,3 +177,30 @@ def _shortened(new_tokens: int, free: int, context: int) -> int:
 def _fitted(prompt: Sequence[int], suffix: Sequence[int], room: int) -> tuple[list[int], list[int]]:
     suffix = suffix[: max(room - len(prompt), room // 2)]
     return list(prompt[max(0, len(prompt) + len(suffix) - room) :]), list(suffix)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class _Overheard(LanguageModel):
+    listeners: tuple[Listener, ...] = dataclasses.field(default=(), repr=False)
+    with_traces: bool = False
+
+    def sample(self, prompts: str | Sequence[Prompt], **decoding: Any) -> list[Sample]:
+        tracing = self.process.known(trace=True) if self.with_traces else {}
+        samples = super().sample(prompts, **decoding | tracing)
+        for listen in self.listeners:
+            listen(samples, decoding)
+        return samples
+
+
+def overheard(model: LanguageModel, listener: Listener, with_traces: bool = False) -> LanguageModel:
+    """Returns a stand-in for the model. Those who listen to the model hear the stand-in too."""
+    if not isinstance(model, _Overheard):
+        model = _Overheard(**{field.name: getattr(model, field.name) for field in dataclasses.fields(LanguageModel)})
+    listeners = (*model.listeners, listener)
+    return dataclasses.replace(model, listeners=listeners, with_traces=with_traces or model.with_traces)
+
+
+def recording(model: LanguageModel) -> tuple[LanguageModel, list[Sample]]:
+    """Returns a stand-in for the model, and the list that gets each sample that it generates, with any trace."""
+    drawn: list[Sample] = []
+    return overheard(model, lambda samples, _: drawn.extend(samples), with_traces=True), drawn

@@ -1,6 +1,5 @@
 """Evaluates a model by any of the metrics. The command, studies and training all call this."""
 
-import contextlib
 import dataclasses
 import glob
 import itertools
@@ -17,11 +16,10 @@ from dlmjax.core.paths import PathLike
 from dlmjax.data.memory import Records
 from dlmjax.data.tasks.names import is_task
 from dlmjax.display.console import Terminal
-from dlmjax.evaluation.completion import sees_suffix
+from dlmjax.evaluation.completion import overheard, recording, sees_suffix
 from dlmjax.evaluation.generation import generated_text
 from dlmjax.evaluation.metrics import BY_OPTION, Metric, metric_of
 from dlmjax.evaluation.options import Options, OwnMetric, Scorer
-from dlmjax.evaluation.recording import overheard, recording
 from dlmjax.evaluation.rows import LAYOUT_OPTIONS, READ_OPTIONS, HeldOut
 from dlmjax.evaluation.symptoms import may_end, output_warnings
 from dlmjax.evaluation.text import mean
@@ -87,13 +85,11 @@ def evaluate(
     series = [] if checkpoints is None else _series(stored, checkpoints)
     is_loaded = isinstance(model, LanguageModel) and dtype is None and mesh is None
     outline = model if isinstance(model, LanguageModel) else without_weights(stored, dtype, mesh)
-
-    with contextlib.ExitStack() as stack:
-        changes = {key: value for key, value in options.items() if key not in _OPTIONS}
-        if not isinstance(data, HeldOut):
-            data = stack.enter_context(contextlib.closing(HeldOut(stored, _given(data), changes, terminal.say)))
-        _check_changes(changes, data)
-        show = stack.enter_context(terminal.progress())
+    changes = {key: value for key, value in options.items() if key not in _OPTIONS}
+    if not isinstance(data, HeldOut):
+        data = HeldOut(stored, _given(data), changes, terminal.say)
+    _check_changes(changes, data)
+    with terminal.progress() as show:
         asked = Options(
             metrics=_listed(measures),
             decoding=decoding or {},

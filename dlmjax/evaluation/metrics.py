@@ -17,13 +17,12 @@ from dlmjax.data.splits import PrefixSampler
 from dlmjax.evaluation import proteins, tasks, text
 from dlmjax.evaluation.accuracy import on_each_task, repaired, solved
 from dlmjax.evaluation.answers import write_answers
-from dlmjax.evaluation.completion import as_decoded, shifting
+from dlmjax.evaluation.completion import as_decoded, overheard, shifting
 from dlmjax.evaluation.control import control_success
 from dlmjax.evaluation.diagnostics.run import diagnose
 from dlmjax.evaluation.generation import TEXT_METRICS, generated_text, is_own, without_references
 from dlmjax.evaluation.likelihood import continuation_bound
 from dlmjax.evaluation.options import Options, OwnMetric, Scorer, counts
-from dlmjax.evaluation.recording import overheard
 from dlmjax.evaluation.rows import READ_OPTIONS, HeldOut
 from dlmjax.inference.language_model import LanguageModel
 from dlmjax.models.sources import Recall

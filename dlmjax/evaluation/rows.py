@@ -4,7 +4,9 @@ import collections
 import contextlib
 import dataclasses
 import functools
+import shutil
 import tempfile
+import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -102,10 +104,6 @@ class HeldOut:
         hosts.require_same({"the data": fingerprint_of(selections)})
         return selections
 
-    def close(self) -> None:
-        if "_scratch" in vars(self):
-            self._scratch.cleanup()
-
     @property
     def is_open(self) -> bool:
         return "selections" in vars(self)
@@ -176,9 +174,10 @@ class HeldOut:
         return self.run_records
 
     def _open_given(self) -> list[Selection]:
-        if self.cache is None:
-            self._scratch = tempfile.TemporaryDirectory()
-        cache = self.cache or as_path(self._scratch.name)
+        cache = self.cache
+        if cache is None:
+            cache = as_path(tempfile.mkdtemp(prefix="dlmjax-"))
+            weakref.finalize(self, shutil.rmtree, str(cache), ignore_errors=True)
         tokenizer = self.model.tokenizer
         try:
             return open_validation(self.settings, tokenizer, cache, self.say, self._records)

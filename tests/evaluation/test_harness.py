@@ -11,7 +11,7 @@ import pytest
 from dlmjax.cli.main import main
 from dlmjax.core.errors import UsageError
 from dlmjax.core.patterns import Pattern
-from dlmjax.evaluation.recording import recording
+from dlmjax.evaluation.completion import recording
 from dlmjax.evaluation.tasks import run_tasks
 from dlmjax.evaluation.tasks.harness_tasks import load_tasks
 from tests.evaluation.benchmark_files import scripted, write_benchmarks

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from dlmjax import Pattern, make_mesh
-from dlmjax.evaluation.p_elbo import path_step
+from dlmjax.evaluation.diagnostics.planner_gap import path_step
 from dlmjax.sampling import Decoding
 from dlmjax.sampling.decode import decode
 from dlmjax.sampling.program import ModelTraits

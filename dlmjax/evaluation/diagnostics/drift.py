@@ -9,9 +9,8 @@ from jaxtyping import Array, Float
 
 from dlmjax.core.types import Batch
 from dlmjax.corruption.gaussian import ancestral_step, signal_shares
-from dlmjax.evaluation.diagnostics.documents import Documents
 from dlmjax.evaluation.diagnostics.probe import Probe
-from dlmjax.evaluation.diagnostics.protocol import Protocol
+from dlmjax.evaluation.diagnostics.protocol import Documents, Protocol
 from dlmjax.models.denoiser import EmbeddingDenoiser
 from dlmjax.processes.gaussian.views import clean_latents, noisy_latents, view_at
 

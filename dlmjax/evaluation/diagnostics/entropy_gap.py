@@ -7,10 +7,9 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
-from dlmjax.evaluation.diagnostics.documents import Documents
 from dlmjax.evaluation.diagnostics.estimates import mean_where
 from dlmjax.evaluation.diagnostics.probe import Canvas, Probe, at_slots, random_ranks
-from dlmjax.evaluation.diagnostics.protocol import Protocol
+from dlmjax.evaluation.diagnostics.protocol import Documents, Protocol
 
 
 def entropy_gap(probe: Probe, documents: Documents, protocol: Protocol) -> dict[str, Any]:

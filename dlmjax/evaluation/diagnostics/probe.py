@@ -12,7 +12,7 @@ import numpy as np
 from jaxtyping import Array, Float, Int
 
 from dlmjax.core.patterns import Pattern, document_positions, previous_outputs
-from dlmjax.evaluation.diagnostics.documents import Documents
+from dlmjax.evaluation.diagnostics.protocol import Documents
 from dlmjax.inference.language_model import LanguageModel
 from dlmjax.models.oracle import Oracle
 from dlmjax.parallel.transfer import map_batches

@@ -4,10 +4,9 @@ from typing import Any
 
 import numpy as np
 
-from dlmjax.evaluation.diagnostics.documents import Documents
 from dlmjax.evaluation.diagnostics.estimates import mean_where
 from dlmjax.evaluation.diagnostics.probe import Probe, random_ranks
-from dlmjax.evaluation.diagnostics.protocol import Protocol
+from dlmjax.evaluation.diagnostics.protocol import Documents, Protocol
 
 
 def prompt_gap(probe: Probe, documents: Documents, protocol: Protocol) -> dict[str, Any]:

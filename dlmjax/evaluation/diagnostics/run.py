@@ -18,14 +18,13 @@ from dlmjax.data.pieces import ReadOptions, inherited_options
 from dlmjax.data.tasks.names import in_split
 from dlmjax.data.tokenizer_specs import byte_tokenizer
 from dlmjax.display.console import Terminal
-from dlmjax.evaluation.diagnostics.documents import draw_documents
 from dlmjax.evaluation.diagnostics.drift import drift
 from dlmjax.evaluation.diagnostics.entropy_gap import entropy_gap
 from dlmjax.evaluation.diagnostics.estimates import summarize
 from dlmjax.evaluation.diagnostics.planner_gap import planner_gap
 from dlmjax.evaluation.diagnostics.probe import Probe
 from dlmjax.evaluation.diagnostics.prompt_gap import prompt_gap
-from dlmjax.evaluation.diagnostics.protocol import Protocol
+from dlmjax.evaluation.diagnostics.protocol import Protocol, draw_documents
 from dlmjax.evaluation.diagnostics.shift_sensitivity import shift_sensitivity
 from dlmjax.inference.language_model import LanguageModel
 from dlmjax.parallel.mesh import make_mesh

@@ -6,10 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from dlmjax.evaluation.diagnostics.documents import Documents
-from dlmjax.evaluation.diagnostics.probe import Probe
-from dlmjax.evaluation.diagnostics.protocol import Protocol
 from dlmjax.evaluation.completion import shifting
+from dlmjax.evaluation.diagnostics.probe import Probe
+from dlmjax.evaluation.diagnostics.protocol import Documents, Protocol
 from dlmjax.sampling import Sample
 from dlmjax.sampling.options import TracedHook
 

@@ -8,9 +8,8 @@ from dlmjax.core.paths import PathLike
 from dlmjax.evaluation.completion import Progress, no_progress
 from dlmjax.evaluation.extras import require
 from dlmjax.evaluation.tasks.code import CODE_TASKS, load_problems, run_code_task
-from dlmjax.evaluation.tasks.harness_items import harness_report
 from dlmjax.evaluation.tasks.harness_tasks import flat_figures, load_tasks, runs_code
-from dlmjax.evaluation.tasks.reports import TaskReport
+from dlmjax.evaluation.tasks.reports import TaskReport, harness_report
 from dlmjax.inference.language_model import LanguageModel
 
 
