@@ -30,7 +30,7 @@ def run(args: argparse.Namespace) -> None:
     stored = find_stored(args).supplied(network=network)
     mesh = prepare_devices(args)
     outline = without_weights(stored, args.dtype, mesh)
-    if outline.process.has_bound and not given(args, MODES):
+    if outline.process.has_bound and given(args, MODES) in ({}, {"measures": ["bound"]}):
         _refuse_decoding(outline, decoding)
     options = {name: value for name, value in vars(args).items() if name in vars(Options()) and value is not None}
     changes = given(args, (*LAYOUT_OPTIONS, *READ_OPTIONS))

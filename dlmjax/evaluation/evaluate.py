@@ -128,7 +128,10 @@ def _prepare(
     if not chosen:
         raise UsageError("Name at least one metric, such as bound.")
     decoders = [metric for metric in chosen if metric.decodes]
-    options = _with_decoding(outline, options, only_text=decoders == [Metric(generated_text)])
+    only_text = decoders == [Metric(generated_text)]
+    if (options.room and not only_text) or (options.shift and not (only_text or options.answers)):
+        raise UsageError("shift and room belong to the metrics of generated text, such as bleu. Ask for those alone.")
+    options = _with_decoding(outline, options, only_text)
     points = _sweep_points(outline, options, sweep)
     scorers = {metric: metric.prepare(data, options) for metric in chosen}
     asks_pairs = data.is_open and data.has_pairs and options.prefix_ratio is None

@@ -23,6 +23,7 @@ REFERENCE = "reference_"
 
 _GPT2 = "openai-community/gpt2-large"
 _ROBERTA = "FacebookAI/roberta-large"
+_BESIDE_BLEU = ("bleu2_stderr", "shuffled_bleu2")
 _CONTINUATION_TOKENS = 128
 """Of a reference that is cut from plain text: as many as a model writes by default."""
 
@@ -207,7 +208,8 @@ def _reference_results(references: Sequence[Sequence[str]], options: Options) ->
     if several := [own for own in references if len(own) > 1]:
         compared = Outputs([own[0] for own in several], [own[1:] for own in several])
         results |= _scores([name for name in names if name not in _OF_OUTPUTS_ALONE], compared, options)
-    return {REFERENCE + name: value for name, value in (results | _text_statistics(firsts.written)).items()}
+    results |= _text_statistics(firsts.written)
+    return {REFERENCE + name: value for name, value in results.items() if name not in _BESIDE_BLEU}
 
 
 def _scores(names: Sequence[str], outputs: Outputs, options: Options) -> dict[str, float]:

@@ -108,6 +108,9 @@ def _recall(data: HeldOut, options: Options) -> Scorer:
     source = synthetic.parse(name).source if synthetic.is_synthetic(name) else None
     if not isinstance(source, Recall) or source.pairs <= source.keys:
         raise UsageError(f"recall needs synthetic:recall, with more pairs than keys so that one repeats; got {name!r}.")
+    context = data.model.config.context_length
+    if source.length > context:
+        raise UsageError(f"{name} has {source.length} tokens, and the model's context {context}. Give it fewer pairs.")
     count = options.items or _RECALL_ROWS
     rng = np.random.default_rng(1 + options.seed)  # A model has seen draw 0.
     symbols = source.sample(rng, count)
@@ -115,7 +118,7 @@ def _recall(data: HeldOut, options: Options) -> Scorer:
     is_repeat = np.tril(keys[:, :, None] == keys[:, None, :], -1).any(axis=2)
     positions = 2 * np.argmax(is_repeat * rng.random(keys.shape), axis=1) + 1
     tokenizer = data.model.tokenizer
-    tokens = np.full((count, data.model.config.context_length), tokenizer.eos_id)
+    tokens = np.full((count, context), tokenizer.eos_id)
     tokens[:, : source.length] = np.array(tokenizer.encode(source.alphabet))[symbols]
     asked = np.where(np.arange(tokens.shape[1]) < positions[:, None], tokens, tokenizer.mask_id)
     rows = np.arange(count)

@@ -62,7 +62,7 @@ def test_new_data_takes_the_runs_fields_but_not_its_encoding(monkeypatch, tmp_pa
         raise KeyboardInterrupt
 
     read, workdir = [], shutil.copytree(trained, tmp_path / "run")
-    for module in ("data.corpora", "evaluation.diagnostics.documents"):
+    for module in ("data.corpora", "evaluation.diagnostics.protocol"):
         monkeypatch.setattr(f"dlmjax.{module}.open_store", stop)
     monkeypatch.chdir(tmp_path)
     config = json.loads((workdir / "config.json").read_text())
@@ -72,6 +72,11 @@ def test_new_data_takes_the_runs_fields_but_not_its_encoding(monkeypatch, tmp_pa
     main(words)
     main([*words, "--prompt-field", "in", "--response-field", "body"])
     assert read == [(None, "é"), ("à", "é")]
+
+
+def test_a_sources_oracle_recalls_every_value(capsys):
+    assert main(["eval", "synthetic:recall", "--data", "synthetic:recall", "--measures", "recall", "--limit", "8"]) == 0
+    assert capsys.readouterr().out.splitlines() == ["recall: 1.0000", "recall: 8 of 8 items scored"]
 
 
 def test_a_sweep_counts_forward_passes_and_draws_them(evaluate, tmp_path):
@@ -117,6 +122,9 @@ def test_the_datas_hash_follows_its_content_and_not_its_name(evaluate, monkeypat
         ("--encoding cp1252", "--encoding says how to read --data"),
         ("--answers mt_bench", "needs --questions"),
         ("--tasks mbpp", "--allow-code"),
+        ("--measures bound --steps 4", "--steps sets decoding"),
+        ("--measures continuation --shift 0.1", "belong to the metrics of generated text"),
+        ("--measures repair", "need a task:NAME"),
         ("--measures blue", "Did you mean bleu?"),
         ("--lengths 4 --sweep step=1,2", "Did you mean steps?"),
         ("--lengths 4 --sweep steps=1,0", "steps must be"),
