@@ -25,7 +25,7 @@ def laptop() -> Study:
     base = {"data.train": train, "data.valid": valid, "objective.name": "masked", "eval.every": 500}
     # The context leaves the longest prompt room for the widest canvas.
     tuned: dict[str, Any] = {"train.steps": 300, "eval.every": 0, "model.context_length": 112}
-    tuned |= {"decoding.block_size": None, "objective.scored_padding": published(0)}
+    tuned |= {"decoding.block_size": None, "objective.scored_padding": published(0), "objective.masked_tails": False}
     prompts = Measure("generation", data=test, max_rows=256, batch_size=32, room=0.0)
     answers = prompts.but(steps=16, **DECODER)
     # With EOS last an answer tends to fill its canvas, and slack takes up slots, so each loss chooses its own width.
@@ -59,6 +59,7 @@ def paper() -> Study:
         "data.pack": False,
         "objective.name": "masked",
         "objective.scored_padding": published(0),
+        "decoding.block_size": None,
         "lora.rank": published(128),
         "lora.alpha": published(32.0),
         "lora.targets": published(("query", "key", "value", "embedding", "down", "head")),

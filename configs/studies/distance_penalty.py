@@ -157,7 +157,8 @@ def _post_trained(task: str, data: dict[str, Any]) -> dict[str, Arm]:
 
 def _other_arms(task: str, data: dict[str, Any]) -> dict[str, Arm]:
     outside = {
-        f"{task}_{name}": Arm(BERT_BASE | data | {"objective.name": name}, preset="base") for name in ("ar", "masked")
+        f"{task}_{name}": Arm(BERT_BASE | data | {"objective.name": name, "decoding.block_size": None}, preset="base")
+        for name in ("ar", "masked")
     }
     changes = {"two_passes": {WEIGHT: 0.0}, "injection": {PREDICTED_NOISE: 0.3}}
     changes |= {name: own for name, (_, own) in SWEEPS.items()}

@@ -92,7 +92,7 @@ def _by_steps(name: str, puzzle: Puzzle, problems: int, with_self_conditioning: 
         "masked with remasking": ("masked", {"planner": "p2"}),
         # With no steps only to edit, every way takes at most the steps that its row names.
         "editing": ("editing", {"edit_steps": 0}),
-        "hybrid, ancestral": ("hybrid", {}),
+        "hybrid, ancestral": ("hybrid", {"planner": "ancestral"}),
         "hybrid, entropy bound": ("hybrid", {"planner": "entropy_bound"}),
     }
     if with_self_conditioning:

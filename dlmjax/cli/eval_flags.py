@@ -124,7 +124,7 @@ def _add_data_arguments(parser: argparse.ArgumentParser) -> None:
     flag(
         "--separate-documents",
         action=argparse.BooleanOptionalAction,
-        help="keep packed documents from attending to each other (default: as in training for ar, and otherwise no)",
+        help="keep packed documents from attending to each other (default: no, but an ar model follows its training)",
     )
 
 

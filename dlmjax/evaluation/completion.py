@@ -8,6 +8,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from dlmjax.core.errors import UsageError
+from dlmjax.data.chat import ChatFormat
 from dlmjax.inference.language_model import LanguageModel, Prompt
 from dlmjax.processes.choice import implied_process
 from dlmjax.processes.types import Progress
@@ -27,7 +28,7 @@ def no_progress(done: int, total: int) -> None:
 
 def start_ids(model: LanguageModel) -> list[int]:
     """What comes before a text: a published model's BOS, if its tokenizer adds one."""
-    return model.tokenizer.start_ids if model.published else []
+    return model.prompt_ids([""], chat=False)[0]
 
 
 def sees_suffix(model: LanguageModel, decoding: Mapping[str, Any]) -> bool:
@@ -48,7 +49,8 @@ def shifting(model: LanguageModel, share: float | None) -> dict[str, Any]:
     """Returns the decoding arguments of CTC-S's intervention, which moves this share of the content tokens."""
     if not share:
         return {}
-    ends = (model.tokenizer.eos_id, *model.decoding.get("eos_ids", ()))
+    turn_ends = ChatFormat(model.tokenizer).end_of_turn() if model.prompt_format == "chat" else ()
+    ends = (model.tokenizer.eos_id, *model.decoding.get("eos_ids", ()), *turn_ends)
     return {"hook": Shift(share=share, eos_ids=ends, slack_id=model.config.slack_id), "trace": True}
 
 
@@ -57,6 +59,7 @@ def answer(
     prompts: Sequence[Sequence[int]],
     decoding: Mapping[str, Any],
     *,
+    as_chats: bool,
     defaults: Mapping[str, Any] | None = None,
     progress: Progress = no_progress,
 ) -> list[Sample | None]:
@@ -65,7 +68,8 @@ def answer(
     The canvas is the model's default. A `max_new_tokens` that is asked for gives way to what a prompt leaves.
     """
     context = model.config.context_length
-    asked = model.options(decoding).max_new_tokens
+    own = model.options(decoding)
+    asked = own.max_new_tokens
     is_limited = asked is not None and not _slides(model, decoding)
     fitting = [index for index, prompt in enumerate(prompts) if len(prompt) < context]
     requests = [
@@ -73,6 +77,10 @@ def answer(
         for index in fitting
     ]
     options = model.process.known(**defaults or {}) | dict(decoding)
+    if as_chats and model.prompt_format != "chat":  # Its own default does not end at the template's end of turn.
+        options |= model.process.known(
+            eos_ids=(*getattr(own, "eos_ids", ()), *ChatFormat(model.tokenizer).end_of_turn())
+        )
     samples = dict(zip(fitting, _sample(model, requests, options, decoding, progress), strict=True))
     return [samples.get(index) for index in range(len(prompts))]
 

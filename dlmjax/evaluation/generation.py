@@ -24,8 +24,7 @@ REFERENCE = "reference_"
 _GPT2 = "openai-community/gpt2-large"
 _ROBERTA = "FacebookAI/roberta-large"
 _BESIDE_BLEU = ("bleu2_stderr", "shuffled_bleu2")
-_CONTINUATION_TOKENS = 128
-"""Of a reference that is cut from plain text: as many as a model writes by default."""
+_CANVAS = 128
 
 
 class Outputs(NamedTuple):
@@ -114,7 +113,14 @@ def generated_text(data: HeldOut, options: Options) -> Scorer:
         started = [prompt if prompt[: len(start)] == start else start + prompt for prompt in prompts]
         size = options.candidates
         repeated = [prompt for prompt in started for _ in range(size)]
-        drawn = answer(model, repeated, decoding, defaults=defaults, progress=options.progress)
+        drawn = answer(
+            model,
+            repeated,
+            decoding,
+            as_chats=data.has_pairs and data.as_chats,
+            defaults=defaults,
+            progress=options.progress,
+        )
         return [_consensus(drawn[first : first + size]) for first in range(0, len(drawn), size)]
 
     def outputs_of(drawn: Sequence[Sample | None]) -> Outputs:
@@ -178,7 +184,8 @@ def _cut_passages(data: HeldOut, options: Options) -> tuple[list[list[int]], lis
     ratio = 0.5 if options.prefix_ratio is None else options.prefix_ratio
     if ratio == 1:
         raise UsageError("A prefix ratio of 1 leaves nothing to generate. Lower it.")
-    new_tokens = options.decoding.get("max_new_tokens") or _CONTINUATION_TOKENS
+    # A reference is no longer than the canvas. That of a model which ends by padding is the rest of its row.
+    new_tokens = options.decoding.get("max_new_tokens") or (None if data.model.ending == "padding" else _CANVAS)
     passages = data.passages()
     prompts = []
     references = []

@@ -62,9 +62,17 @@ class HeldOut:
     @functools.cached_property
     def settings(self) -> DataSettings:
         model = self.model
-        values: dict[str, Any] = {"seq_len": min(_SEQ_LEN, model.config.context_length)}
+        values: dict[str, Any] = {
+            "seq_len": model.row_length or min(_SEQ_LEN, model.config.context_length),
+            "separate_documents": model.ending != "separator",
+            "chat_history": model.chat_history,
+        }
         if model.run_config:  # A key that was added since takes the value that the run behaved by.
             values = nest(earlier_defaults() | flatten(model.run_config))["data"]
+        if model.ending == "padding":
+            values["pack"] = False
+        if model.prompt_format == "text" and model.tokenizer.chat_template:
+            values["chat_template"] = False
         if model.process.has_bound and not model.process.is_exact:
             # Any other layout shows such a model where a text ends, and its result could fall below the entropy.
             values |= {"separate_documents": False, "eos_fill": True}
@@ -80,6 +88,11 @@ class HeldOut:
     def paths(self) -> list[str]:
         """Those that were given."""
         return [] if isinstance(self.given, Records) else list(self.given)
+
+    @property
+    def as_chats(self) -> bool:
+        """Whether pairs are put in the tokenizer's chat template."""
+        return self.settings.chat_template and bool(self.model.tokenizer.chat_template)
 
     @property
     def tasks(self) -> list[str]:

@@ -21,6 +21,8 @@ TRIAL_STEPS = 3
 _QUICK_DIVISOR = 10
 _QUICK_LENGTHS = ("train.steps", "train.tokens", "optimizer.schedule_steps", "eval.every", "eval.tasks_every")
 _SEEDS_BETWEEN_STAGES = 1000
+_CHANGED_DEFAULTS = ("data.separate_documents", "objective.masked_tails", "decoding.block_size")
+"""A workdir of the first edition keeps the values that its runs are named by."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -57,6 +59,8 @@ class Configs:
         try:
             self._refuse_what_would_be_replaced(arm, changes)
             config = load_config(inherited(self.study, arm, "preset"))
+            for key in _CHANGED_DEFAULTS if self.first_edition else ():
+                assign(config, key, earlier_defaults()[key])
             if LEARNING_RATE in changes and not self.first_edition:
                 _scale_embedding_rate(config, changes[LEARNING_RATE])
             for key, value in plain(inherited_config(self.study, arm) | dict(changes)).items():
@@ -117,7 +121,10 @@ def is_config_key(key: str) -> bool:
 def changed_keys(config: ConfigDict) -> dict[str, Any]:
     """Returns the keys that are off their first defaults, so a changed default shows and a new key does not."""
     defaults = flatten(parse_settings(nest(earlier_defaults())).model_dump())
-    return {key: value for key, value in flatten(parse_settings(config).model_dump()).items() if value != defaults[key]}
+    values = flatten(parse_settings(config).model_dump())
+    if values["objective.name"] != "distill":  # Its changed default must not rename the runs that never read it.
+        del values["objective.distill.method"]
+    return {key: value for key, value in values.items() if value != defaults[key]}
 
 
 def hashed_keys(settings: Mapping[str, Any]) -> dict[str, Any]:

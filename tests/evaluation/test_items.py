@@ -1,5 +1,6 @@
 """Every item is counted, is scored against all of its references, and owes nothing to the other items."""
 
+import dataclasses
 import json
 import random
 
@@ -11,6 +12,7 @@ import dlmjax
 from dlmjax import Pattern
 from dlmjax.cli.main import main
 from dlmjax.evaluation.completion import complete
+from tests.data.test_examples import chatty
 from tests.evaluation.benchmark_files import scripted
 from tests.helpers import language_model, read_metrics, tiny_config, write_jsonl
 
@@ -124,6 +126,19 @@ def test_a_long_document_is_continued_passage_by_passage(monkeypatch):
     assert cases == [("abcd", ["efgh"]), ("ijkl", ["mnop"]), ("qr", ["st"])]
 
 
+@pytest.mark.parametrize(
+    "keys", [{"objective.name": "ar"}, {"objective.name": "masked", "data.pack": False}], ids=["ar", "padded"]
+)
+@pytest.mark.filterwarnings("ignore:.*own code will not run")
+def test_an_export_scores_as_its_run_does(corpus, tmp_path, keys):
+    dlmjax.train(
+        tiny_config(corpus, keys | {"train.steps": 1, "model.context_length": 64}), tmp_path / "run", quiet=True
+    )
+    dlmjax.export(tmp_path / "run", tmp_path / "export")
+    run, export = (dlmjax.evaluate(tmp_path / name, corpus, max_rows=8, quiet=True) for name in ("run", "export"))
+    assert (export["nelbo"], export["given/bound"]) == (pytest.approx(run["nelbo"], rel=1e-5), run["given/bound"])
+
+
 def test_a_model_is_not_shown_where_a_packed_document_ends(corpus, tmp_path, capsys):
     def evaluate(*flags):
         assert main(["eval", str(tmp_path), "--json", *flags]) == 0
@@ -135,3 +150,22 @@ def test_a_model_is_not_shown_where_a_packed_document_ends(corpus, tmp_path, cap
     assert "no bound on the text" in told["settings"]["layout"]
     assert evaluate()["nelbo"] == evaluate("--no-separate-documents")["nelbo"] != told["nelbo"]
     assert "padded with EOS that is scored" in evaluate("--no-pack")["settings"]["layout"]
+
+
+@pytest.mark.parametrize("prompt_format", ["chat", "either", "text"])
+def test_pairs_and_problems_are_asked_in_the_models_format_and_end_with_its_turn(monkeypatch, prompt_format):
+    def decode(self, model, request, options):
+        asked.append((model.tokenizer.decode(request.prompts[0]), {*options.eos_ids, *request.end_ids}))
+        return [dlmjax.sampling.Sample([], "eos")]
+
+    asked = []
+    monkeypatch.setattr(dlmjax.processes.Masked, "decode", decode)
+    tokenizer = chatty()
+    model = language_model(Pattern(), layers=1, vocab_size=tokenizer.vocab_size)
+    model = dataclasses.replace(model, tokenizer=tokenizer, prompt_format=prompt_format)
+    dlmjax.evaluate(model, pairs(("P", "R")), metrics=["exact_match"], quiet=True)
+    dlmjax.accuracy(model, dlmjax.Task(lambda rng: (f"P{rng.random()}", "R"), lambda *_: True), limit=1)
+    for prompt, end_ids in asked:
+        assert prompt.startswith("P" if prompt_format == "text" else "[user]P")
+        assert end_ids == (set() if prompt_format == "text" else {tokenizer.special_ids["<end>"]})
+    assert len(asked) == 2

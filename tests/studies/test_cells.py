@@ -1,5 +1,6 @@
 """`dlmjax eval` repeats a study's cells, and `dlmjax.evaluate` repeats the command."""
 
+import itertools
 import json
 
 import pytest
@@ -11,8 +12,8 @@ from tests.helpers import TINY, stories, write_jsonl
 TASK = "task:addition:digits=1"
 CELLS = [
     (
-        'Measure("bound", data=PAIRS, attention="pcd")',
-        "--data pairs.jsonl --attention pcd",
+        'Measure("bound", data=PAIRS, attention="pcd", max_rows=20)',
+        "--data pairs.jsonl --attention pcd --max-rows 20",
         ["nelbo", "given/bound", "scored/bound"],
     ),
     ('Measure("bound", max_rows=3, prefix_ratio=0.5)', "--max-rows 3 --prefix-ratio 0.5", ["nelbo"]),
@@ -68,9 +69,10 @@ def folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("study")
     texts = stories(60)
     write_jsonl(folder / "text.jsonl", [{"text": text} for text in texts])
-    pairs = [
-        {"prompt": text[: 4 + 5 * number], "response": texts[number + 1][:12]} for number, text in enumerate(texts[:9])
-    ]
+    # So small a model writes short words of common letters, and these references give it a BLEU above 0.
+    responses = ["".join(word) for size in (1, 2, 3) for word in itertools.product("aest", repeat=size)]
+    prompts = [*dict.fromkeys(" ".join(text.split()[:2]) + " " for text in texts), "The cat sees ", "A dog finds "]
+    pairs = [{"prompt": prompt, "response": text} for prompt in (*prompts, "long " * 9) for text in responses]
     write_jsonl(folder / "pairs.jsonl", pairs)
     write_jsonl(folder / "preferences.jsonl", [{"prompt": str(n), "good": "yes", "bad": "no"} for n in range(40)])
     config = TINY | {"objective.name": "masked", "objective.editing.weight": 1.0, "train.steps": 60}
@@ -103,11 +105,11 @@ def test_the_function_has_the_studys_bleu(folder, cells):
     cell = cells[2]
     found = dlmjax.evaluate(folder / "work/runs" / cell["run"], folder / "pairs.jsonl", measures=["bleu"], max_rows=6)
     assert found["bleu2"] == pytest.approx(cell["bleu2"])
-    assert cell["bleu2"] > 0
+    assert cell["bleu2"] > 0.01
     assert cell["scored/text"] < cell["given/text"]
 
 
 def test_a_post_trained_arm_is_scored_on_ordinary_data(folder):
     (row,) = rows_of(folder, "tuned")
-    tokens = sum(len(text.encode()) + 1 for text in stories(60))
-    assert (row["seeds"]["0"]["given/bound"], row["seeds"]["0"]["given/text"]) == (-(-tokens // 32), 9)
+    rows = sum(-(-(len(text.encode()) + 1) // 32) for text in stories(60))
+    assert (row["seeds"]["0"]["given/bound"], row["seeds"]["0"]["given/text"]) == (rows, 6)

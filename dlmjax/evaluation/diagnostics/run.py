@@ -162,10 +162,10 @@ def _settings(models: Sequence[StoredModel], given: Mapping[str, Any]) -> tuple[
     if unknown := sorted(given.keys() - reading.keys() - set(known)):
         raise UsageError(f"Unknown argument {unknown[0]}. {suggestion(unknown[0], known)}")
     trained = [model.run_config["data"] for model in models if model.run_config]
-    lengths = [data["seq_len"] for data in trained] or [_SEQ_LEN]
-    defaults = {
+    lengths = [model.row_length for model in models if model.row_length] or [_SEQ_LEN]
+    defaults: dict[str, Any] = {
         "seq_len": min(*lengths, *(model.config.context_length for model in models)),
-        "eos_fill": any(data["eos_fill"] and not data["pack"] for data in trained),
+        "eos_fill": any(model.ending == "padding" for model in models),
     }
     protocol = Protocol(**defaults | {key: value for key, value in given.items() if key in known})
     return protocol, ReadOptions(**inherited_options(trained[0] if trained else {}, reading))
