@@ -26,8 +26,8 @@ from dlmjax.data.memory import MemoryCorpus, Records
 from dlmjax.data.mixture import train_names, valid_names
 from dlmjax.data.pieces import Piece, ReadOptions, inherited_options
 from dlmjax.data.prepare import inputs_of
-from dlmjax.data.rows import Rows
-from dlmjax.data.selection import Selection, reopen_selection
+from dlmjax.data.rows import RowOptions, Rows, history_gaps
+from dlmjax.data.selection import Documents, Selection, reopen_selection
 from dlmjax.data.tasks.names import in_split, is_task
 from dlmjax.parallel import hosts
 from dlmjax.storage.stored_model import StoredModel
@@ -165,8 +165,13 @@ class HeldOut:
             if not selection.store.pairs:
                 continue
             later_answers = self._later_answers(source)
-            for start, length, prompt_length in zip(*selection.documents(), strict=True):
-                prompt, response = self._pair(selection.read(start, start + length), prompt_length)
+            starts, lengths, prompt_lengths = selection.documents()
+            # A long chat loses its oldest exchanges, as many as it would if its answer were unknown.
+            unanswered = Documents(starts, prompt_lengths + 1, prompt_lengths)
+            gaps = history_gaps(selection, unanswered, options_of(RowOptions, self.settings))
+            for number, (start, gap) in enumerate(zip(starts, gaps.sizes, strict=True)):
+                document = gaps.read(selection, number, start, start + lengths[number] - gap)
+                prompt, response = self._pair(document, prompt_lengths[number] - gap)
                 references[prompt] += [response, *later_answers.pop(prompt, [])]
         return dict(references)
 

@@ -152,7 +152,7 @@ class Runner:
         name = f"tokenizers/{identity(hashed_keys(data), self._data.stamp(data))}"
 
         def save() -> None:
-            located = self._data.located({"train": config.data.train, "valid": ()})
+            located = self._data.located({"train": config.data.train, "valid": config.data.valid})
             sources, _ = find_sources(parse_settings({"data": config.data.to_dict() | located}).data, self._log.say)
             (self._workdir / name).mkdir(parents=True, exist_ok=True)
             make_tokenizer(spec, raw_corpora(sources)).save(self._workdir / name)

@@ -117,6 +117,15 @@ def test_a_runs_validation_has_all_its_answers_and_bare_tokens_are_refused(monke
     assert dlmjax.evaluate(tmp_path / "file", metrics=["exact_match"], quiet=True)["exact_match"] == 0.5
 
 
+def test_a_long_chat_loses_its_oldest_exchanges_whatever_its_answers_length(monkeypatch):
+    model, calls = scripted(monkeypatch, lambda *_: "", context=48)
+    for last in ("no", "long " * 20):
+        turns = zip(["user", "assistant"] * 2, ["old " * 9, "yes", "new", last], strict=True)
+        chat = {"messages": [{"role": role, "content": content} for role, content in turns]}
+        dlmjax.evaluate(model, [chat], metrics=["exact_match"], quiet=True)
+    assert [call["prompts"] for call in calls] == [["User: new\nAssistant:"]] * 2
+
+
 def test_a_long_document_is_continued_passage_by_passage(monkeypatch):
     model, calls = scripted(monkeypatch, lambda *_: "", context=8)
     references = []

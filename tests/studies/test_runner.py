@@ -11,10 +11,11 @@ from dlmjax.config import settings
 from dlmjax.config.keys import key
 from dlmjax.core.errors import TrainingDiverged
 from dlmjax.core.paths import as_path
+from dlmjax.data.tokenizer_specs import read_tokenizer
 from dlmjax.studies import runner
 from dlmjax.studies.ledger import Ledger
 from tests.config.upgrades import changed_default, redeclared
-from tests.helpers import FIXTURES
+from tests.helpers import FIXTURES, write_jsonl
 
 
 def losses(results):
@@ -170,6 +171,18 @@ def test_a_model_that_an_earlier_protocol_scored_is_scored_again_and_not_trained
     base, later, _ = (row["seeds"]["0"]["nelbo"] for row in bench.run()["tables"]["main"]["rows"])
     assert [arm for arm, _, _ in bench.asked] == ["own"]
     assert (base, later) == (0, pytest.approx(5.291, abs=1e-3))  # The later one's model is gone.
+
+
+def test_the_tokenizer_is_not_trained_on_validation_data(bench):
+    (bench.folder / "set").mkdir()
+    for name, word in (("a", "cat "), ("b", "zebra ")):
+        write_jsonl(bench.folder / f"set/{name}.jsonl", [{"text": f"{number} {word * 9}"} for number in range(40)])
+    keys = '"data.train": in_data("set"), "data.valid": in_data("set/b.jsonl"), "data.tokenizer": "bpe:270"'
+    bench.write('"data.train": in_data("a.txt")', keys)
+    bench.run("--arm", "base")
+    (folder,) = (bench.folder / "work/tokenizers").iterdir()
+    tokenizer = read_tokenizer(as_path(folder))
+    assert (len(tokenizer.encode(" cat")), len(tokenizer.encode(" zebra"))) == (1, 6)
 
 
 def test_jobs_of_one_arm_each_add_up_to_the_study(bench):
