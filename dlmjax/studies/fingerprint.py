@@ -33,6 +33,8 @@ _UNHASHED_FIELDS: dict[type, tuple[str, ...]] = {
     LossStage: ("reads_only_scored",),
     Loss: ("shift",),
 }
+# The stages that draw t are hashed as the closures that they were, under these names.
+_ONCE_CLOSURES = {"_draw_times": "_times.<locals>.apply", "block.<locals>.block_times": "block.<locals>.block_times"}
 _LIBRARY_FOLDERS = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
 # Packages are also installed outside this environment's own folders: for the user, or for the whole system.
 _INSTALLED = re.compile(r"[/\\](site|dist)-packages[/\\]")
@@ -54,13 +56,23 @@ def fingerprint(value: Any) -> str:
         if id(value) not in known:
             known[id(value)] = value, "itself"
             hashes = sorted(map(visit, value)) if isinstance(value, Set) else list(map(visit, _parts(value)))
-            known[id(value)] = value, visit(f"{type(value).__name__}{hashes}")
+            kind = "function" if _closure_name(value) else type(value).__name__
+            known[id(value)] = value, visit(f"{kind}{hashes}")
         return known[id(value)][1]
 
     return visit(value)
 
 
+def _closure_name(value: Any) -> str | None:
+    function = value.func if isinstance(value, functools.partial) else None
+    is_ours = isinstance(function, types.FunctionType) and _is_library(function.__module__)
+    return _ONCE_CLOSURES.get(getattr(function, "__qualname__", "")) if is_ours else None
+
+
 def _parts(value: Any) -> Iterable[Any]:
+    if name := _closure_name(value):
+        _, *parts = _function_parts(value.func)
+        return name, *parts, *value.args
     if isinstance(value, types.ModuleType):
         return [value.__name__]
     if isinstance(value, type):
