@@ -21,8 +21,15 @@ TRIAL_STEPS = 3
 _QUICK_DIVISOR = 10
 _QUICK_LENGTHS = ("train.steps", "train.tokens", "optimizer.schedule_steps", "eval.every", "eval.tasks_every")
 _SEEDS_BETWEEN_STAGES = 1000
-_CHANGED_DEFAULTS = ("data.separate_documents", "objective.masked_tails", "decoding.block_size")
+_CHANGED_DEFAULTS = (
+    "data.separate_documents",
+    "objective.masked_tails",
+    "objective.extend_custom",
+    "decoding.block_size",
+)
 """A workdir of the first edition keeps the values that its runs are named by."""
+_READ_ONLY_BY = {"objective.distill.method": "distill", "objective.extend_custom": "custom"}
+"""Their changed defaults must not rename the runs of other objectives."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -122,8 +129,9 @@ def changed_keys(config: ConfigDict) -> dict[str, Any]:
     """Returns the keys that are off their first defaults, so a changed default shows and a new key does not."""
     defaults = flatten(parse_settings(nest(earlier_defaults())).model_dump())
     values = flatten(parse_settings(config).model_dump())
-    if values["objective.name"] != "distill":  # Its changed default must not rename the runs that never read it.
-        del values["objective.distill.method"]
+    for key, objective in _READ_ONLY_BY.items():
+        if values["objective.name"] != objective:
+            del values[key]
     return {key: value for key, value in values.items() if value != defaults[key]}
 
 
