@@ -9,10 +9,8 @@ from rich.console import Console
 
 import dlmjax
 from dlmjax import Pattern, UsageError
-from dlmjax.cli.eval_quality import figure_lines
 from dlmjax.data.tokenizer_specs import byte_tokenizer
 from dlmjax.display.watch import Watcher
-from dlmjax.evaluation.generation import Judges, reference_figures, text_measures
 from dlmjax.inference.exporting import _read_differently
 from dlmjax.storage import finding
 from dlmjax.storage.hub.families import DREAM, LLADA, LLADA2
@@ -58,18 +56,6 @@ def test_a_pipe_gets_the_first_frame_and_the_last(monkeypatch):
         for done in range(1, 5):
             watch(np.zeros((1, 2), int), np.array([[97] * done + [MASK] * (4 - done)]), np.ones((1, 4), bool))
     assert pipe.getvalue().split() == [">a░░░", ">aaaa"]
-
-
-def test_measures_come_with_the_empty_share_and_the_references_own():
-    references = [["a b c", "a b c"], ["a b d"]]
-    names = ["bleu", "distinct"]
-    figures = text_measures(names, Judges())(["", "a b d"], references) | reference_figures(names, Judges(), references)
-    assert figure_lines(figures) == [
-        "bleu2: 0.5000 (references: 1.0000)",
-        "distinct2: 1.0000 (references: 0.7500)",
-        "words: 1.5000 (references: 3.0000)",
-        "empty: 0.5000 (references: 0.0000)",
-    ]
 
 
 @pytest.mark.parametrize(

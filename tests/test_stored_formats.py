@@ -1,5 +1,6 @@
 """What earlier releases stored must always open. Never regenerate a fixture: add one for a new version."""
 
+import functools
 import json
 import shutil
 
@@ -11,7 +12,7 @@ from dlmjax.cli.main import main
 from dlmjax.config.parsing import assign
 from dlmjax.core.paths import as_path
 from dlmjax.data import store
-from dlmjax.storage import saved_model
+from dlmjax.storage import hub_folder, saved_model
 from dlmjax.storage.workdir import record
 from tests.extending import uniform
 from tests.helpers import FIXTURES, losses
@@ -22,10 +23,38 @@ EXPECTED = json.loads((V1 / "expected.json").read_text())
 RUNS = json.loads((V1 / "runs/expected.json").read_text())
 
 
-@pytest.mark.parametrize(("kind", "module"), [("store", store), ("workdir", record), ("saved_model", saved_model)])
-def test_every_version_has_a_fixture(kind, module):
-    newest = module.FORMAT_VERSION
-    assert all((FIXTURES / f"format_{version}" / kind).is_dir() for version in range(1, newest + 1))
+def test_every_version_has_a_fixture():
+    def versions(pattern, *keys):
+        found = (json.loads(file.read_text()) for file in FIXTURES.glob(f"format_*/**/{pattern}"))
+        return {functools.reduce(dict.get, keys, fields)["format_version"] for fields in found}
+
+    assert versions("run.json") == set(range(1, record.FORMAT_VERSION + 1))
+    assert versions("model.json") == set(range(1, saved_model.FORMAT_VERSION + 1))
+    assert versions("export/config.json", "dlmjax") == set(range(1, hub_folder.FORMAT_VERSION + 1))
+    assert all((FIXTURES / f"format_{version}/store").is_dir() for version in range(1, store.FORMAT_VERSION + 1))
+
+
+@pytest.mark.parametrize("folder", ["format_3/pairs", "format_4"])
+def test_a_model_of_pairs_decodes_and_resumes_as_it_did(folder, tmp_path):
+    expected = json.loads((FIXTURES / folder / "expected.json").read_text())
+    for name, tokens in expected["tokens"].items():
+        assert dlmjax.load(FIXTURES / folder / name).generate_ids(expected["prompts"], temperature=1.0) == tokens
+    workdir = shutil.copytree(FIXTURES / folder / "workdir", tmp_path / "run")
+    before = dlmjax.load(workdir).description
+    assert dlmjax.train(expected["config"], workdir, data=expected["data"], quiet=True).description == before
+    np.testing.assert_allclose(losses(workdir), expected["losses"], atol=1e-4)
+
+
+def test_a_released_run_resumes_from_its_own_config_file(tmp_path):
+    expected = json.loads((FIXTURES / "format_3/pairs/expected.json").read_text())
+    workdir = shutil.copytree(FIXTURES / "format_3/pairs/workdir", tmp_path / "run")
+    fields = json.loads((workdir / "run.json").read_text())
+    fields["provenance"]["preset"] = "pairs"
+    (workdir / "run.json").write_text(json.dumps(fields))
+    config = dlmjax.load_config(workdir / "config.json")
+    config.train.steps = 6
+    dlmjax.train(config, workdir, data=expected["data"], quiet=True)
+    np.testing.assert_allclose(losses(workdir), expected["losses"], atol=1e-4)
 
 
 def test_a_token_store_of_format_1():
@@ -74,7 +103,8 @@ def test_a_released_run_samples_the_same_tokens(name):
 @pytest.mark.parametrize("name", RUNS)
 def test_a_released_run_evaluates_the_same(name, tmp_path, capsys):
     workdir = shutil.copytree(V1 / "runs" / name, tmp_path / name)
-    assert main(["eval", str(workdir), "--json", *RUNS[name]["eval_flags"]]) == 0
+    # The first release showed a model where each document ends.
+    assert main(["eval", str(workdir), "--json", "--separate-documents", *RUNS[name]["eval_flags"]]) == 0
     found = json.loads(capsys.readouterr().out)
     assert {figure: found[figure] for figure in RUNS[name]["eval"]} == pytest.approx(RUNS[name]["eval"], rel=1e-4)
 
