@@ -9,14 +9,18 @@ from dlmjax.core.keys import row_keys
 from dlmjax.objectives.recipe import Draft, Stage
 
 _TAIL_RATE = 0.999  # Hybrid noise divides by 1 - t.
-_ANSWERS_OF_REACH = 2
+_REACH = 1.5  # In lengths of an answer.
+_CLEAN_SHARE = 0.5
+_NEXT_POSITIONS = 4
+_NEXT_WEIGHT = 3.0
 
 
 def mask_tails() -> Stage:
     """Returns a stage that masks a padded row from a random position on, as a left-to-right decoder will see it.
 
-    Visible padding tells a model where its answer ends, and a decoder has no such hint. The position is drawn from
-    another row's length, so it says nothing of this one's: the loss is no longer a bound, but has the same minimum.
+    Visible padding tells a model where its answer ends, and a decoder has no such hint. Half of the rows are also
+    left clean before that position, and the four masks that a decoder would fill next weigh most. The position is
+    drawn from another row's length, so it says nothing of this one's: the loss is no bound, but has the same minimum.
 
     >>> from dlmjax.objectives import chain, masked
     >>> batch = dlmjax.testing.make_batch([("q", "a")] * 2, seq_len=8, eos_fill=True)
@@ -29,12 +33,15 @@ def mask_tails() -> Stage:
         maskable, is_fill = draft.roles.maskable, draft.batch.extras["is_fill"]
         is_unpacked = (is_fill | draft.batch.is_prompt).any(axis=1)
         is_cut = is_unpacked & jnp.roll(is_fill.any(axis=1), 1)
-        reach = _ANSWERS_OF_REACH * jnp.roll(jnp.sum(maskable & ~is_fill, axis=1), 1)
-        cuts = jnp.where(is_cut, reach * jax.vmap(jax.random.uniform)(row_keys(key, len(reach))), jnp.inf)
-        is_tail = jnp.cumsum(maskable, axis=1) - 1 >= cuts[:, None]
+        reach = _REACH * jnp.roll(jnp.sum(maskable & ~is_fill, axis=1), 1)
+        place, kind = jax.vmap(lambda row_key: jax.random.uniform(row_key, (2,)))(row_keys(key, len(reach))).T
+        cuts = jnp.where(is_cut, jnp.ceil(place * reach), jnp.inf)
+        past_cut = jnp.cumsum(maskable, axis=1) - 1 - cuts[:, None]
+        head_rate = jnp.where((is_cut & (kind < _CLEAN_SHARE))[:, None], 0.0, draft.mask_rate)
+        tail_weight = jnp.where(past_cut < _NEXT_POSITIONS, _NEXT_WEIGHT, 1.0)
         return draft._replace(
-            mask_rate=jnp.where(is_tail, _TAIL_RATE, draft.mask_rate),
-            mask_weight=jnp.where(is_tail, 1.0, draft.mask_weight),
+            mask_rate=jnp.where(past_cut >= 0, _TAIL_RATE, head_rate),
+            mask_weight=jnp.where(past_cut >= 0, tail_weight, draft.mask_weight),
         )
 
     return Stage("masked_tails", apply, before="mask")

@@ -94,7 +94,7 @@ def test_a_plan_says_what_it_assumes_of_data_that_is_not_here(tmp_path):
 
 def planned(capsys, data, changes):
     capsys.readouterr()
-    assert main(plan_flags(data, {"objective.name": "masked"} | changes)) == 0
+    assert main(plan_flags(data, {"objective.name": "masked", "data.separate_documents": True} | changes)) == 0
     return json.loads(capsys.readouterr().out)
 
 
@@ -124,7 +124,7 @@ def test_a_plan_tokenizes_only_the_start_of_raw_files(tmp_path, capsys, monkeypa
 
 
 def test_a_plan_without_data_says_that_its_flops_are_the_most(tmp_path, capsys):
-    changes = {"objective.name": "masked", "data.seq_len": 8192}
+    changes = {"objective.name": "masked", "data.seq_len": 8192, "data.separate_documents": True}
     plan = planned(capsys, tmp_path / "elsewhere", changes)
     assert plan["flops_per_step"] == pytest.approx(flops_of_documents(8192, 16, 8192), rel=2e-3)
     assumed, other = plan["flops_assumptions"]

@@ -103,7 +103,8 @@ def test_post_training_is_estimated_with_its_copies_passes_and_rollouts():
     # Both answers of a pair, each under three masks.
     assert preference["activations"] == 6 * plain["activations"]
     # With few gradients and many key heads, sampling takes more than the step does.
-    distillation = memory({"objective.name": "distill", "model.layers": 60, "model.kv_heads": 16, "lora.rank": 8})
+    dparallel = {"objective.name": "distill", "objective.distill.method": "dparallel"}
+    distillation = memory(dparallel | {"model.layers": 60, "model.kv_heads": 16, "lora.rank": 8})
     assert plain["rollouts"] == 0 < distillation["rollouts"]
 
 

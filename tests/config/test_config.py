@@ -92,7 +92,8 @@ def test_every_preset_describes_a_model_and_an_objective(name):
     assert sum(shape[0] for shape in queries) == settings.model.layers
     assert all(shape[1] == settings.model.width and shape[2] % settings.model.heads == 0 for shape in queries)
     assert objective_choice.build_objective(settings.objective).pattern is not None
-    assert not objective_choice.ignored_objective_keys(settings.objective)
+    for_other_objectives = {"objective.masked_tails", "objective.block.size"}
+    assert set(objective_choice.ignored_objective_keys(settings.objective)) <= for_other_objectives
 
 
 def test_the_manuals_table_is_up_to_date():

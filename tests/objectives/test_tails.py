@@ -19,10 +19,16 @@ def test_a_rows_masks_say_nothing_of_its_own_length():
     assert_trees_equal([short, short], [long, full])
 
 
-def test_the_tail_starts_anywhere_within_twice_the_other_rows_answer():
+def test_the_tail_starts_anywhere_within_one_and_a_half_times_the_other_rows_answer():
     # That answer has four tokens with its EOS.
-    expected = np.concatenate([[0], np.minimum(np.arange(15) / 8, 1)])
+    expected = np.concatenate([[0], np.minimum(np.arange(15) / 6, 1)])
     np.testing.assert_allclose(masks(["abc", "a"])[:, 1].mean(axis=0), expected, atol=0.08)
+
+
+def test_half_of_the_rows_are_clean_before_their_tail():
+    batch = make_batch([("q", "abc")] * 400, seq_len=16, eos_fill=True)
+    view = chain(masked(t_range=(1.0, 1.0)), mask_tails()).corrupt(jax.random.key(0), batch, CONTEXT)
+    assert abs(view.extras["is_masked"][:, 1].mean() - 0.5) < 0.08
 
 
 def test_rows_without_padding_are_left_alone():

@@ -175,7 +175,7 @@ def test_a_run_that_never_saved_can_start_again_with_other_settings(tmp_path, co
 
 
 def test_a_fault_in_validation_costs_no_training(tmp_path, monkeypatch, corpus):
-    monkeypatch.setattr(validation, "held_out_scores", lambda *arguments, **options: 1 / 0)
+    monkeypatch.setattr(validation, "evaluate", lambda *arguments, **options: 1 / 0)
     with pytest.raises(ZeroDivisionError):
         train(corpus, tmp_path, {"eval.every": 4})
     assert saved_steps(as_path(tmp_path)) == [4]

@@ -111,8 +111,8 @@ def test_a_model_decodes_with_its_runs_defaults_unless_told_otherwise(run):
     assert_trees_equal(loaded.params, lm.params)
     assert_trees_equal(loaded.params, dlmjax.load(workdir, weights="ema").params)
     assert not np.array_equal(raw.params["head"], lm.params["head"])
-    asked = [{}, {"block_size": 5}, {"steps": 2}, {"attention": "causal"}]
-    assert [loaded.options(given).block_size for given in asked] == [2, 5, None, None]
+    asked = [{}, {"block_size": 5}, {"steps": 2, "max_new_tokens": 8}, {"attention": "causal"}]
+    assert [loaded.options(given).block_size for given in asked] == [2, 5, 4, None]
     assert [loaded.options(given).eos_penalty for given in ({}, {"eos_penalty": 0})] == [1.5, 0]
 
 
@@ -152,8 +152,9 @@ def test_a_fork_of_an_older_run_keeps_the_preset_as_it_was():
     assert (fork.fork_from, fork.optimizer.learning_rate) == ("old", 0.5)
 
 
-def test_the_preset_of_the_laptop_studies_is_as_released():
-    released = parse_settings(nest(released_preset("tiny")))
+def test_the_preset_of_the_laptop_studies_is_as_released_but_for_the_defaults_that_were_wrong():
+    since = {"data.separate_documents": False, "objective.extend_custom": True, "objective.distill.method": "sdtt"}
+    released = parse_settings(nest(released_preset("tiny") | since))
     assert parse_settings(dlmjax.load_config("plain")).model_dump() == released.model_dump()
 
 

@@ -65,6 +65,7 @@ def view_of(config, custom=None):
 def test_a_users_chain_is_trained_as_the_presets_own_is(preset, name):
     config = dlmjax.load_config(preset)
     config.objective.name = name
+    config.objective.block.size = 32
     assert_trees_equal(view_of(config, getattr(objectives, name)()), view_of(config))
 
 

@@ -208,7 +208,7 @@ def test_preferences_with_lora_start_at_log_2_against_the_model_without_its_adap
 
 def test_dparallel_learns_the_frozen_teachers_answers(files, tmp_path):
     keys = {"objective.name": "distill", "rollout.reward": None, "train.steps_per_batch": 1, "train.steps": 4}
-    keys |= {"optimizer.learning_rate": 0.05, "rollout.max_new_tokens": None}
+    keys |= {"objective.distill.method": "dparallel", "optimizer.learning_rate": 0.05, "rollout.max_new_tokens": None}
     prompts = [f"{n}+1=" for n in range(10, 40)]
     trainer = Trainer(reward_config(files, keys), tmp_path, data=prompts, quiet=True)
     trainer.fit()
