@@ -161,7 +161,7 @@ def test_a_steps_rows_are_those_that_it_trained_on_and_name_their_documents(watc
             whole = "".join(TEXTS[row.source][number - 1] + "<|endoftext|>" for number in row.documents)
             assert row.text.strip("\ufffd") in whole
             assert len(row.prefixes) == 1
-            assert all(f"{prefix}»" in row.marked_text for prefix in row.prefixes if prefix)
+            assert row.marked_text.startswith(row.prefixes[0].replace("<|endoftext|>", "¶"))
             assert row.masked_text.count("░") == len(row.masked)
     assert snapshot(workdir) == before
 
