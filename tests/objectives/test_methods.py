@@ -134,6 +134,7 @@ def test_a_slack_model_trains_from_a_prepared_store_and_decodes_without_slack(tm
     records = write_jsonl(tmp_path / "pairs.jsonl", [{"prompt": "Q:", "response": "abcdefgh"}] * 40)
     assert main(["prepare", str(records), "--out", str(tmp_path / "store")]) == 0
     changes = ALL | {"data.seq_len": 16, "train.steps": 150, "optimizer.schedule_steps": 150, "eval.every": 150}
+    changes["data.valid"] = tmp_path / "store"
     assert main(tiny_flags(tmp_path / "store", tmp_path / "run", changes)) == 0
     assert np.isfinite(read_metrics(tmp_path / "run")[-1]["valid/nelbo"])
     dlmjax.export(tmp_path / "run", tmp_path / "out")

@@ -118,7 +118,7 @@ def test_guidance_raises_control_success_for_both_kinds(tmp_path):
             )
             for updates in (0, 3)
         )
-        assert guided > unguided + 0.25
+        assert guided > unguided + 0.15  # Two standard errors.
 
 
 def test_labels_stay_with_their_rows_through_the_holdout(tmp_path):

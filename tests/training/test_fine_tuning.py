@@ -136,7 +136,7 @@ def test_a_chat_model_learns_to_answer_and_to_stop(tmp_path, capsys):
         {"messages": [{"role": "user", "content": q}, {"role": "assistant", "content": a}]} for q, a in answers.items()
     ]
     chats = write_jsonl(tmp_path / "chats.jsonl", records * 10)
-    train(chats, tmp_path / "run", {"train.steps": 200, "optimizer.schedule_steps": 200})
+    train(chats, tmp_path / "run", {"data.valid": chats, "train.steps": 200, "optimizer.schedule_steps": 200})
     assert main(["sample", str(tmp_path / "run"), "--chat", "--prompt", "Hi", "Bye", "--json"]) == 0
     samples = json.loads(capsys.readouterr().out)["samples"]
     assert [(sample["text"], sample["finish_reason"]) for sample in samples] == [(" Hello", "eos"), (" Ciao", "eos")]
