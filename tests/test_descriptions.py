@@ -81,6 +81,16 @@ def test_bare_prompts_stay_bare_though_they_start_like_a_system_turn(templated, 
     assert train(tmp_path / "c", PAIRS, {"init_from": tmp_path / "b"}).prompt_ids(["Hi"]) == [list(b"Hi")]
 
 
+@pytest.mark.parametrize("form", ["Human: {}\n\nAssistant:", "User: {}\nAssistant:"])
+def test_a_prompt_that_was_formatted_by_hand_is_not_formatted_again(form, tmp_path):
+    lm = train(tmp_path, [pair | {"prompt": form.format(pair["prompt"])} for pair in PAIRS])
+    assert lm.prompt_ids([form.format("Hi")]) == [list(form.format("Hi").encode())]
+
+
+def test_no_eos_is_put_before_a_text_if_training_had_none(tmp_path):
+    assert train(tmp_path, [{"text": " ".join(stories(400))}]).ending == "unknown"
+
+
 def test_post_training_keeps_the_decoding_and_the_rows_of_its_model(tmp_path):
     train(tmp_path / "base", PAIRS, {"data.seq_len": 24, "decoding.block_size": 3, "decoding.eos_penalty": 1.5})
     config = dlmjax.load_config("preference")

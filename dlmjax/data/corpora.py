@@ -12,7 +12,7 @@ from dlmjax.data.corpus import RawCorpus
 from dlmjax.data.datasets import Source, find_source, open_store, raw_corpora
 from dlmjax.data.earlier import separates_splits
 from dlmjax.data.files import Pick, one_split, without
-from dlmjax.data.holdout import has_run
+from dlmjax.data.holdout import is_part_of
 from dlmjax.data.labels import LabelledRows, LabelSet
 from dlmjax.data.memory import MemoryCorpus
 from dlmjax.data.mixture import train_names, valid_names, weights_by_step
@@ -220,7 +220,7 @@ def _check_apart(
     for name, store in zip(names, stores, strict=True):
         if any(part.store.sha256 == store.sha256 for part in held_out):
             report(f"Warning: data.valid repeats the training source {name}, so it scores what was trained on.")
-        elif store.has_keys and any(has_run(store.keys()["record"], keys) for keys in valid.values()):
+        elif store.has_keys and any(is_part_of(store.keys()["record"], keys) for keys in valid.values()):
             raise UsageError(
                 f"The validation data is a part of the training source {name}, and would be trained on. "
                 "Take it out of that source, or unset data.valid to hold out a part of it."

@@ -22,6 +22,7 @@ _MAX_DOCUMENTS = 10_000
 """Each is a span in the run's record."""
 _MANY_ANSWERS = 50
 _LONG_BYTES = 10_000
+_MOSTLY_DISTINCT = 0.9
 
 
 class Candidates(NamedTuple):
@@ -78,13 +79,17 @@ def choose_holdout(sources: Sequence[Candidates]) -> Holdout:
     return Holdout(common, _joined(whole), long, end_share)
 
 
-def has_run(keys: np.ndarray, run: np.ndarray) -> bool:
-    """Whether all of `run` occurs in order, as a copy does. Independent samples may share documents by chance.
+def is_part_of(keys: np.ndarray, run: np.ndarray) -> bool:
+    """Whether `run` was copied out of `keys`. Independent samples may share the documents of a source that repeats.
 
-    >>> has_run(np.array([1, 2, 1, 3]), np.array([1, 3])), has_run(np.array([1, 2, 1, 3]), np.array([2, 3]))
-    (True, False)
+    >>> [is_part_of(np.array(keys), np.array([3, 1])) for keys in ([1, 2, 3], [1, 3, 3, 2], [1, 3, 1, 2])]
+    [True, False, True]
     """
-    starts = np.flatnonzero(keys[: max(0, len(keys) - len(run) + 1)] == run[0]) if len(run) else np.zeros(0, int)
+    if not (len(run) and np.isin(run, keys).all()):
+        return False
+    if len(np.unique(keys)) >= _MOSTLY_DISTINCT * len(keys):
+        return True
+    starts = np.flatnonzero(keys[: max(0, len(keys) - len(run) + 1)] == run[0])
     for offset, key in enumerate(run):
         starts = starts[keys[starts + offset] == key]
         if not len(starts):

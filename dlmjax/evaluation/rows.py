@@ -244,7 +244,10 @@ class HeldOut:
                 corpus = MemoryCorpus(self._records, "data", options, lambda line: None)
             if inputs_of(corpus, self.model.tokenizer) == inputs:
                 return corpus
-        raise UsageError("These tokens keep only the first of each record's answers. Give the records as --data.")
+        raise UsageError(
+            "These tokens keep only the first of each record's answers. Give held-out records as --data, or run this "
+            "where the run's own files are found."
+        )
 
     def _layout(self, pairs: bool) -> str:
         """Says how rows are packed, which moves a perplexity more than most changes to a model."""

@@ -184,7 +184,7 @@ class LanguageModel(Description, _Weights):
         """Returns the tokens that the model is given for each prompt, with any chat template or BOS.
 
         Args:
-          prompts, chat: as in `sample`. Token ids stay as they are.
+          prompts, chat: as in `sample`. Token ids stay as they are, and so does a text that is already in the template.
 
         >>> dlmjax.load("synthetic:markov").prompt_ids(["ab", [99]])
         [[97, 98], [99]]
@@ -192,9 +192,16 @@ class LanguageModel(Description, _Weights):
         if chat is False or not (chat or self.prompt_format == "chat"):
             return self._encode(prompts, "Prompt", with_start=self.published)
         form = ChatFormat(self.tokenizer)
+        if chat:
+            return [form.prompt(_as_messages(prompt, index)) for index, prompt in enumerate(prompts)]
+        _, header = form.around_message()
+
+        def needs_template(prompt: Prompt) -> bool:
+            return not (header.strip() and prompt.endswith(header)) if isinstance(prompt, str) else is_chat(prompt)
+
         return [
-            form.prompt(_as_messages(prompt, index)) if chat or isinstance(prompt, str) or is_chat(prompt) else prompt
-            for index, prompt in enumerate(prompts)
+            form.prompt(_as_messages(prompt, index)) if needs_template(prompt) else bare
+            for index, (prompt, bare) in enumerate(zip(prompts, self._encode(prompts, "Prompt", False), strict=True))
         ]
 
     def options(self, decoding: Mapping[str, Any]) -> Any:

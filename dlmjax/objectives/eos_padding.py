@@ -31,6 +31,8 @@ def mask_tails() -> Stage:
 
     def apply(key: PRNGKeyArray, draft: Draft) -> Draft:
         maskable, is_fill = draft.roles.maskable, draft.batch.extras["is_fill"]
+        if len(maskable) == 1:  # There is no other row.
+            return draft
         is_unpacked = (is_fill | draft.batch.is_prompt).any(axis=1)
         is_cut = is_unpacked & jnp.roll(is_fill.any(axis=1), 1)
         reach = _REACH * jnp.roll(jnp.sum(maskable & ~is_fill, axis=1), 1)

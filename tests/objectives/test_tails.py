@@ -1,5 +1,6 @@
 import jax
 import numpy as np
+import pytest
 
 from dlmjax.objectives import chain, mask_tails, masked
 from dlmjax.testing import make_batch
@@ -31,8 +32,9 @@ def test_half_of_the_rows_are_clean_before_their_tail():
     assert abs(view.extras["is_masked"][:, 1].mean() - 0.5) < 0.08
 
 
-def test_rows_without_padding_are_left_alone():
-    batch = make_batch(["abcdefgh", "ijklmnop"])
+@pytest.mark.parametrize("rows", [["abcdefgh", "ijklmnop"], [("q", "a")]])
+def test_rows_without_padding_and_a_single_row_are_left_alone(rows):
+    batch = make_batch(rows, seq_len=9, eos_fill=True)
     views = (
         objective.corrupt(jax.random.key(0), batch, CONTEXT) for objective in (masked(), chain(masked(), mask_tails()))
     )

@@ -52,5 +52,6 @@ def measure(preset, objective, kind, workdir):
 @pytest.mark.parametrize("preset", PRESETS)
 def test_the_bound_is_true_and_tight_and_samples_end_as_the_data_do(preset, objective, kind, tmp_path):
     gap, error, length = measure(preset, objective, kind, tmp_path)
+    print(f"{gap:+.3f} ± {error:.3f} nats from the entropy, and {length:.2f} of the mean length")
     assert -3 * error < gap < 0.1
     assert length == pytest.approx(1, abs=0.15)

@@ -21,6 +21,8 @@ from dlmjax.storage.stored_process import store_process
 from dlmjax.training.setup.origin import Origin
 from dlmjax.training.setup.start import Start
 
+_FEW_TEXTS = 10
+
 
 def describe_model(
     settings: Settings, pattern: Pattern, process: Process, corpora: Corpora, origin: Origin | None, start: Start
@@ -77,7 +79,8 @@ def _ending(settings: Settings, corpora: Corpora) -> Ending:
         return "padding" if data.eos_fill else "unknown"
     # Where texts of one length fill the rows exactly, each row starts with a text and never with an EOS.
     is_aligned = all(data.seq_len % (store.tokens / store.documents) == 0 for store in texts)
-    return "unknown" if data.separate_documents or is_aligned else "separator"
+    is_rare = sum(store.documents for store in texts) < _FEW_TEXTS
+    return "unknown" if data.separate_documents or is_aligned or is_rare else "separator"
 
 
 def _prompt_format(corpora: Corpora, tokenizer: Tokenizer) -> PromptFormat:
@@ -87,8 +90,12 @@ def _prompt_format(corpora: Corpora, tokenizer: Tokenizer) -> PromptFormat:
     except UsageError:  # The template cannot render a message, so it rendered none of the data's.
         return "text"
 
+    # A bare prompt, too, may end as the plain template does.
+    openings = "" if tokenizer.chat_template else ("System: ", "User: ", "Assistant: ")
+
     def is_chat(row: Row) -> bool:
-        return tokenizer.decode(row.tokens[row.is_prompt].tolist()).endswith(header)
+        prompt = tokenizer.decode(row.tokens[row.is_prompt].tolist())
+        return prompt.startswith(openings) and prompt.endswith(header)
 
     ends = [rows[index] for rows in corpora.train if len(rows) for index in (0, len(rows) - 1)]
     kinds = {is_chat(row) for row in ends if row.is_prompt.any()}
