@@ -8,7 +8,7 @@ from dlmjax.core.errors import UsageError
 from dlmjax.core.keys import row_keys
 from dlmjax.objectives.recipe import Draft, Stage
 
-_TAIL_RATE = 0.999  # Hybrid noise divides by 1 - t.
+_TAIL_RATE = 0.999  # A loss may divide by 1 - t.
 _REACH = 1.5  # In lengths of an answer.
 _CLEAN_SHARE = 0.5
 _NEXT_POSITIONS = 4

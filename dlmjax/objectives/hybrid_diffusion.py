@@ -21,6 +21,7 @@ HybridLoss = Literal["bound", "clipped", "cross_entropy"]
 _REFUSED = {
     "papl": "PAPL weighs masks by when a planner would open them",
     "ctc": "CTC-S aligns only masked slots",
+    "masked_tails": "a model that judges visible tokens must find them all equally noisy",
     "editing": "hybrid noise already trains the model to fix tokens",
 }
 

@@ -186,6 +186,7 @@ def test_the_ancestral_sampler_of_the_exact_model_approaches_the_joint(share):
     [
         (lambda: objectives.hybrid(base=objectives.masked(papl=objectives.Papl())), "papl"),
         (lambda: objectives.hybrid(base=objectives.masked(ctc=objectives.Ctc())), "ctc"),
+        (lambda: objectives.chain(objectives.hybrid(), objectives.mask_tails()), "masked_tails"),
         (lambda: objectives.chain(objectives.hybrid(), *objectives.Editing().stages()), "editing"),
     ],
 )

@@ -143,7 +143,7 @@ def _block(read: Read) -> Objective:
 def _hybrid(read: Read) -> Objective:
     loss = read("hybrid.loss")
     clipping = {"max_weight": read("hybrid.max_weight")} if loss == "clipped" else {}
-    base = _BUILDERS[read("hybrid.base")](read)
+    base = _BUILDERS[read("hybrid.base")](lambda key: key != "masked_tails" and read(key))
     return objectives.hybrid(read("hybrid.uniform_share"), loss=loss, base=base, **clipping)
 
 
