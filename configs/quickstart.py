@@ -19,6 +19,7 @@ def get_config() -> ConfigDict:
 
     config.objective.name = "pcd"
     config.objective.weight_cap = 3.0
+    config.objective.masked_tails = False  # Its stories end well without them, and it learns faster.
 
     config.optimizer.name = "muon"
     config.optimizer.learning_rate = 0.01
