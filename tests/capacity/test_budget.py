@@ -162,8 +162,9 @@ def test_a_plan_has_the_rollouts_and_the_pattern_of_the_run(tmp_path, capsys):
 
 
 def test_a_dry_run_has_the_flops_of_the_plan(corpus, tmp_path, capsys):
-    plan = planned(capsys, corpus, {"data.seq_len": 256})
-    assert main([*tiny_flags(corpus, tmp_path, {"objective.name": "masked", "data.seq_len": 256}), "--dry-run"]) == 0
+    changes = {"objective.name": "masked", "data.seq_len": 256, "data.separate_documents": True}
+    plan = planned(capsys, corpus, changes)
+    assert main([*tiny_flags(corpus, tmp_path, changes), "--dry-run"]) == 0
     assert capsys.readouterr().out.endswith(f"at {plan['flops_per_step']:.3g} a step\n")
 
 

@@ -80,9 +80,11 @@ def test_records_follow_the_conventions_of_the_file(tmp_path, records, keys):
 
 def test_validation_data_in_memory_replaces_the_held_out_share(tmp_path):
     train = write_jsonl(tmp_path / "a.jsonl", RECORDS)
-    expected = contents(opened(tmp_path, train=train, valid=write_jsonl(tmp_path / "b.jsonl", RECORDS[:3][::-1])))
-    assert contents(opened(tmp_path, TEXTS, TEXTS[:3][::-1])) == expected
-    assert contents(opened(tmp_path, None, TEXTS[:3][::-1], train=train)) == expected
+    others = [text.upper() for text in TEXTS[:3]]
+    valid = write_jsonl(tmp_path / "b.jsonl", [{"text": text} for text in others])
+    expected = contents(opened(tmp_path, train=train, valid=valid))
+    assert contents(opened(tmp_path, TEXTS, others)) == expected
+    assert contents(opened(tmp_path, None, others, train=train)) == expected
     (alone,) = open_validation(DataSettings(), byte_tokenizer(), as_path(tmp_path), print, ["ab", "c"])
     assert alone.read(0, alone.tokens).tolist() == [97, 98, 256, 99, 256]
 

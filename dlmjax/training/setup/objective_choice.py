@@ -92,11 +92,11 @@ def _denoising_options(read: Read) -> dict[str, Any]:
 
 def _preset_stages(objective: Objective, read: Read, weighted: bool) -> list[objectives.Stage]:
     stages = []
-    if weighted and read("weight_cap") is not None:
-        stages.append(objectives.cap_weights(read("weight_cap")))
     # Blocks hide the padding by themselves, and CTC-S gives a whole row one mask rate.
     if not (getattr(objective.pattern, "block_size", None) or objective.uses_slack) and read("masked_tails"):
         stages.append(objectives.mask_tails())
+    if weighted and read("weight_cap") is not None:
+        stages.append(objectives.cap_weights(read("weight_cap")))
     return stages
 
 
