@@ -7,7 +7,7 @@ import math
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from dlmjax.core.errors import UsageError
+from dlmjax.core.errors import UsageError, again_if_rotated
 
 if TYPE_CHECKING:
     from jax.sharding import Mesh
@@ -55,6 +55,7 @@ def add_model_arguments(parser: argparse.ArgumentParser, sharding: bool = True) 
     )
 
 
+@again_if_rotated
 def load_model(args: argparse.Namespace) -> tuple["StoredModel", "LanguageModel"]:
     from dlmjax.inference.loading import load_stored
 

@@ -17,7 +17,7 @@ from dlmjax.cli.common import (
     with_kernel,
 )
 from dlmjax.cli.reading import READ_OPTIONS, add_reading_arguments
-from dlmjax.core.errors import UsageError
+from dlmjax.core.errors import UsageError, again_if_rotated
 
 _PROTOCOL = (
     "seq_len",
@@ -93,9 +93,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_json_argument(parser)
 
 
+@again_if_rotated
 def run(args: argparse.Namespace) -> None:
     from dlmjax.core.paths import as_path, write_json, write_whole
-    from dlmjax.display.console import Terminal, printable
+    from dlmjax.core.printing import printable
+    from dlmjax.display.console import Terminal
     from dlmjax.display.report import headlines, render_report
     from dlmjax.evaluation.diagnostics.run import Diagnosis
     from dlmjax.inference.loading import describe, load_stored

@@ -9,18 +9,20 @@ from dlmjax.cli.common import checkpoint_settings, find_stored, given, prepare_d
 from dlmjax.cli.decoding import given_decoding
 from dlmjax.cli.eval_flags import MODES, NEEDS, add_arguments, check, flag_of, has_bound
 from dlmjax.cli.reading import READ_OPTIONS
-from dlmjax.core.errors import UsageError
+from dlmjax.core.errors import UsageError, again_if_rotated
 
 __all__ = ["add_arguments", "run"]
 
 
+@again_if_rotated
 def run(args: argparse.Namespace) -> None:
     args.exact_tasks = [name for name in args.data or () if name.startswith("task:")] or None
     decoding = given_decoding(args)
     check(args, decoding)
     eval_output.check_files(args)
 
-    from dlmjax.display.console import Terminal, printable
+    from dlmjax.core.printing import printable
+    from dlmjax.display.console import Terminal
     from dlmjax.evaluation.evaluate import evaluate
     from dlmjax.evaluation.options import Options
     from dlmjax.evaluation.rows import LAYOUT_OPTIONS, HeldOut

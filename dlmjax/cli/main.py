@@ -31,6 +31,7 @@ from dlmjax.cli.hosts import add_host_arguments, on_every_host
 from dlmjax.cli.repeats import Parser, warn_of_repeats
 from dlmjax.cli.warning_lines import plain_warnings
 from dlmjax.core.errors import TRY_AGAIN, TrainingDiverged, UsageError, exit_status
+from dlmjax.core.printing import print_error
 from dlmjax.parallel.cluster import keep_libtpu_local
 
 _COMMANDS = {
@@ -147,5 +148,5 @@ def _fail(error: Exception) -> int:
     logging.getLogger("asyncio").disabled = True  # At exit it would list each of a failed save's many writes.
     is_bad_place = isinstance(error, PermissionError | NotADirectoryError)
     fix = ". Choose a place that you can read and write." if is_bad_place else ""
-    print(f"dlmjax: error: {error}{fix}", file=sys.stderr)
+    print_error(f"{error}{fix}")
     return status

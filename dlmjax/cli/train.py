@@ -33,7 +33,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     from dlmjax.config.files import load_config
     from dlmjax.config.parsing import override
-    from dlmjax.display.console import printable
+    from dlmjax.core.printing import printable
 
     config = load_config(args.config)
     for key, text in args.overrides:

@@ -578,6 +578,7 @@ class DecodingSettings(Group):
         " unless told otherwise. Unset: in one block",
         before=None,
     )
+    eos_last: bool = key(False, "unless it was trained in blocks, such a model writes a block's EOS last", before=False)
     eos_penalty: float = key(
         0.0, "such a model lowers the logit of EOS by this much, unless told otherwise", before=0.0
     )

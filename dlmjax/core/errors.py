@@ -1,10 +1,16 @@
 """The errors that a user is meant to read, and the exit status that tells a launcher whether to restart."""
 
+import contextlib
 import difflib
 import errno
+import functools
 import numbers
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from typing import ParamSpec, TypeVar
+
+_P = ParamSpec("_P")
+_T = TypeVar("_T")
 
 TRY_AGAIN = 142
 """The exit status after a fault that a restart may fix: that of SIGALRM, as schedulers restart what a signal ended."""
@@ -29,6 +35,10 @@ class UsageError(ValueError):
 
 class Unavailable(UsageError):
     """A service failed in a way that will pass. Commands exit with `TRY_AGAIN`."""
+
+
+class RotatedOut(UsageError):
+    """A run that is training deleted a checkpoint while it was being read."""
 
 
 class TrainingDiverged(RuntimeError):
@@ -58,6 +68,19 @@ def is_outage(error: BaseException) -> bool:
         if classes & _OUTAGE_CLASSES or is_disconnected or _OUTAGE_CODES.match(str(cause)):
             return True
     return False
+
+
+def again_if_rotated(read: Callable[_P, _T]) -> Callable[_P, _T]:
+    """Starts a reader anew when a run in training deletes the checkpoint that it chose, so that it finds the next."""
+
+    @functools.wraps(read)
+    def retried(*arguments: _P.args, **keywords: _P.kwargs) -> _T:
+        for _ in range(2):
+            with contextlib.suppress(RotatedOut):
+                return read(*arguments, **keywords)
+        return read(*arguments, **keywords)
+
+    return retried
 
 
 def causes(error: BaseException | None) -> Iterator[BaseException]:

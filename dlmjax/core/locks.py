@@ -36,7 +36,7 @@ def locked(file: UPath, wait: bool = False) -> Iterator[bool]:
         is_locked = _acquire(lock, file)
         try:
             with contextlib.suppress(OSError):  # A full disk must not hide a finished run.
-                file.write_text(f"process {os.getpid()} on {socket.gethostname()}")
+                file.write_text(this_process())
             yield is_locked
         finally:
             with contextlib.suppress(OSError):
@@ -46,6 +46,10 @@ def locked(file: UPath, wait: bool = False) -> Iterator[bool]:
         with contextlib.suppress(OSError):
             for folder in made:
                 os.rmdir(folder.path)
+
+
+def this_process() -> str:
+    return f"process {os.getpid()} on {socket.gethostname()}"
 
 
 def _acquire(lock: filelock.BaseFileLock, file: UPath, retries: int = 3) -> bool:

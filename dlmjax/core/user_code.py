@@ -1,6 +1,7 @@
 """Runs a user's Python file, and turns its faults into messages that name the line."""
 
 import contextlib
+import re
 import runpy
 import traceback
 from collections.abc import Iterator
@@ -9,11 +10,23 @@ from typing import Any
 
 from dlmjax.core.errors import UsageError
 
+_RUN: set[Path] = set()
+_FILE = re.compile(r"(?:task:)?(.*\.py)/*(?::.*)?", re.DOTALL)
+
 
 def run_file(file: Path) -> dict[str, Any]:
-    """Returns what the file defines."""
+    """Returns what the file defines. The user must have named it, and not a folder that they opened."""
+    _RUN.add(file.resolve())
     with faults_named(file):
         return runpy.run_path(str(file))
+
+
+def unnamed_files(names: Any) -> list[str]:
+    """Returns the Python files among a stored config's values that this process has not been told to run."""
+    if isinstance(names, list | tuple):
+        return [file for name in names for file in unnamed_files(name)]
+    found = _FILE.fullmatch(names) if isinstance(names, str) else None
+    return [found[1]] if found and Path(found[1]).expanduser().resolve() not in _RUN else []
 
 
 @contextlib.contextmanager

@@ -69,6 +69,7 @@ def default_names(paths: Sequence[str]) -> list[str]:
 
 def _words(path: str) -> list[str]:
     """Returns the parts of a path without their endings, up to its first wildcard."""
-    parts = re.split(r"[/:]", re.split(r"[*?[]", path)[0])
+    without_password = re.sub(r"://[^/]*:[^/]*@", "://", path)
+    parts = re.split(r"[/:]", re.split(r"[*?[]", without_password)[0])
     stems = (re.sub(r"[^\w-]+", "_", part.partition(".")[0]).strip("-_") for part in parts)
     return list(filter(None, stems)) or ["data"]

@@ -9,8 +9,8 @@ import numpy as np
 from rich.live import Live
 from rich.text import Text
 
+from dlmjax.core.printing import printable
 from dlmjax.data.tokenizer import Tokenizer
-from dlmjax.display.console import printable
 
 _MASK = "░"
 _MASKS_AHEAD = 8

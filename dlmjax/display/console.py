@@ -3,7 +3,6 @@
 import contextlib
 import datetime
 import html
-import re
 import sys
 import time
 from collections.abc import Callable, Iterator
@@ -11,20 +10,12 @@ from collections.abc import Callable, Iterator
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
 
+from dlmjax.core.credentials import hide_credentials
+from dlmjax.core.printing import printable
 from dlmjax.display.notebook import Slot, running_kernel
 
-_CONTROL_CHARACTERS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 _SECONDS_BETWEEN_PLAIN_LINES = 10.0
 _SECONDS_BETWEEN_NOTEBOOK_BARS = 0.5
-
-
-def printable(text: str) -> str:
-    r"""Spells out control characters, with which a model's output could drive the terminal.
-
-    >>> printable("a\x1b[2Jb\n")
-    'a\\x1b[2Jb\n'
-    """
-    return _CONTROL_CHARACTERS.sub(lambda match: f"\\x{ord(match.group()):02x}", text)
 
 
 def clock(seconds: float) -> str:
@@ -44,7 +35,7 @@ class Terminal:
         )
 
     def say(self, line: str) -> None:
-        self.console.print(printable(line), soft_wrap=True)
+        self.console.print(printable(hide_credentials(line)), soft_wrap=True)
 
     @contextlib.contextmanager
     def progress(self) -> Iterator[Callable[[float | None, str], None]]:

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from dlmjax.display.console import printable
+from dlmjax.core.printing import printable
 from dlmjax.display.templates import render
 from dlmjax.sampling import Sample, Trace
 

@@ -8,10 +8,10 @@ import jax
 import numpy as np
 
 from dlmjax.core.errors import UsageError
+from dlmjax.core.printing import printable
 from dlmjax.core.types import Layout, View
 from dlmjax.data.tokenizer import MissingTokenizer, Tokenizer
 from dlmjax.display import plots
-from dlmjax.display.console import printable
 from dlmjax.display.templates import render
 
 _DEFAULT_ROWS = 4

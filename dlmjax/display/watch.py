@@ -11,8 +11,8 @@ from rich.console import Console
 from rich.live import Live
 from rich.text import Text
 
+from dlmjax.core.printing import printable
 from dlmjax.data.tokenizer import SLACK, Tokenizer
-from dlmjax.display.console import printable
 
 _MASK = "░"
 _PROMPT_CHARACTERS = 200

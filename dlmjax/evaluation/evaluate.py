@@ -11,7 +11,7 @@ from typing import Any
 from jax.sharding import Mesh
 from upath import UPath
 
-from dlmjax.core.errors import UsageError, suggestion
+from dlmjax.core.errors import RotatedOut, UsageError, again_if_rotated, suggestion
 from dlmjax.core.paths import PathLike
 from dlmjax.data.memory import Records
 from dlmjax.data.tasks.names import is_task
@@ -37,6 +37,7 @@ _OPTIONS = tuple(field.name for field in dataclasses.fields(Options))
 Results = dict[str, Any]
 
 
+@again_if_rotated
 def evaluate(
     model: PathLike | LanguageModel | StoredModel,
     data: PathLike | Iterable[Any] | HeldOut | None = None,
@@ -211,8 +212,8 @@ def _over_checkpoints(
         terminal.say(f"Step {stored.step:,}, checkpoint {number} of {len(series)}")
         try:
             scored.append({"step": stored.step} | score(stored))
-        except DamagedCheckpoint as damage:
-            terminal.say(f"Warning: {damage.finding} It is left out.")
+        except (DamagedCheckpoint, RotatedOut) as fault:
+            terminal.say(f"Warning: {fault.finding if isinstance(fault, DamagedCheckpoint) else fault} It is left out.")
             unreadable.append(stored.step)
     if not scored:
         raise UsageError(f"None of those checkpoints of {series[0].folder} can be read. Restore them from a copy.")

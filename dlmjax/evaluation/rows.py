@@ -16,6 +16,7 @@ from upath import UPath
 from dlmjax.config.first_release import earlier_defaults
 from dlmjax.config.parsing import flatten, nest, parse_settings
 from dlmjax.config.settings import DataSettings
+from dlmjax.core.credentials import without_credentials
 from dlmjax.core.errors import UsageError
 from dlmjax.core.paths import as_path
 from dlmjax.data.corpora import fingerprint_of, open_validation, options_of, rows_of
@@ -28,7 +29,7 @@ from dlmjax.data.pieces import Piece, ReadOptions, inherited_options
 from dlmjax.data.prepare import inputs_of
 from dlmjax.data.rows import RowOptions, Rows, history_gaps
 from dlmjax.data.selection import Documents, Selection, reopen_selection
-from dlmjax.data.tasks.names import in_split, is_task
+from dlmjax.data.tasks.names import in_split, is_task, refuse_unnamed_tasks
 from dlmjax.parallel import hosts
 from dlmjax.storage.stored_model import StoredModel
 
@@ -49,6 +50,7 @@ class HeldOut:
       cache: keeps the tokens of given data. By default a temporary folder does.
       run_rows: a run's own rows, to score in place of those that evaluation lays out.
       run_records: those that a run's validation data was taken from, if it was given them in memory.
+      is_own_run: whether the user has given this process the run's config, and so named the files of its tasks.
     """
 
     model: StoredModel
@@ -58,6 +60,7 @@ class HeldOut:
     cache: UPath | None = None
     run_rows: Sequence[Rows] | None = None
     run_records: Records | None = None
+    is_own_run: bool = False
 
     @functools.cached_property
     def settings(self) -> DataSettings:
@@ -101,6 +104,8 @@ class HeldOut:
             return list(filter(is_task, self.paths))
         # Of a repeated option the last counts, so a training source's own split gives way.
         sources = self.settings.valid or [f"{name}:split=valid" for name in self.settings.train]
+        if not self.is_own_run:
+            refuse_unnamed_tasks(sources, self.model.folder)
         return [in_split(name, "valid") for name in sources if is_task(name)]
 
     @functools.cached_property
@@ -154,7 +159,7 @@ class HeldOut:
         """Returns the settings that identify the data."""
         data = self.settings
         layouts = dict.fromkeys(self._layout(selection.store.pairs) for selection in self.selections)
-        origin = {"data": data.valid or data.train, "data_sha256": fingerprint_of(self.selections)}
+        origin = {"data": without_credentials(data.valid or data.train), "data_sha256": fingerprint_of(self.selections)}
         layout = {key: getattr(data, key) for key in (*LAYOUT_OPTIONS, "eos_fill")}
         return origin | {"layout": "; ".join(layouts)} | layout
 
@@ -236,6 +241,7 @@ class HeldOut:
     def _raw_corpus(self, source: int) -> RawCorpus:
         options = _KeepingAnswers(**dataclasses.asdict(options_of(ReadOptions, self.settings)))
         paths = self.settings.valid or self.settings.train
+        refuse_unnamed_tasks(paths[source : source + 1], self.model.folder)
         inputs = self.selections[source].store.manifests[0].inputs
         with contextlib.suppress(UsageError):  # The path may be a token store, or may be gone.
             if self._records is None:

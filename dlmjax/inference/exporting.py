@@ -6,7 +6,7 @@ import warnings
 
 from jax.sharding import Mesh
 
-from dlmjax.core.errors import UsageError
+from dlmjax.core.errors import UsageError, again_if_rotated
 from dlmjax.core.paths import PathLike, as_path, is_local, write_json
 from dlmjax.core.patterns import Pattern
 from dlmjax.inference.language_model import LanguageModel
@@ -24,6 +24,7 @@ from dlmjax.storage.series import Steps
 from dlmjax.storage.stored_process import store_process
 
 
+@again_if_rotated
 def export(
     model: PathLike | LanguageModel,
     out: PathLike,
@@ -60,7 +61,7 @@ def export(
     if stored.process.exported() != implied_process(stored.pattern) or stored.own_network:
         kind = stored.own_network.name if stored.own_network else store_process(stored.process).name
         raise UsageError(
-            f"This is a {kind} model, which no Hugging Face family can hold. Share its workdir, or use its save(path)."
+            f"This is a {kind} model, which no Hugging Face family can hold. Share what its save(path) writes."
         )
     config = configs.write_config(stored.config, stored.hub_config) | {"dlmjax": export_entry(stored.description)}
     if stored.averaged:

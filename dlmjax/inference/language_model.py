@@ -209,7 +209,7 @@ class LanguageModel(Description, _Weights):
         return self.process.options(self, decoding)
 
     def save(self, path: PathLike) -> None:
-        """Saves the model, with any LoRA adapters merged, in a form that `dlmjax.load` and `init_from` accept.
+        """Saves the model, without its data, in a form that `dlmjax.load` and `init_from` accept.
 
         Args:
           path: a folder that is new or empty.
@@ -231,7 +231,7 @@ class LanguageModel(Description, _Weights):
             return jax.device_put(merged, jax.tree.map(lambda leaf: leaf.sharding, like))
 
         own: dict[str, Any] = vars(self.description) | {"tokenizer": self.tokenizer, "oracle": self.oracle}
-        own |= {"config": without_adapters(self.config), "read": read}
+        own |= {"config": without_adapters(self.config), "lora": self.config.lora, "read": read}
         return dataclasses.replace(self.origin, **own) if self.origin else StoredModel(**own)
 
     def logits(self, token_ids: Any, prefix_len: int | Sequence[int] = 0) -> Float[Array, "B L V"]:

@@ -6,7 +6,7 @@ from typing import Any, Literal, cast, get_args
 import jax
 from jax.sharding import Mesh
 
-from dlmjax.core.errors import UsageError, suggestion
+from dlmjax.core.errors import UsageError, again_if_rotated, suggestion
 from dlmjax.core.paths import PathLike
 from dlmjax.inference.language_model import LanguageModel
 from dlmjax.kernels.attention import choose_kernel
@@ -21,6 +21,7 @@ from dlmjax.storage.series import Steps, find_average
 from dlmjax.storage.stored_model import StoredModel
 
 
+@again_if_rotated
 def load(
     model: PathLike,
     *,
@@ -33,7 +34,7 @@ def load(
     network: Any = None,
     attention_kernel: AttentionKernel = "auto",
 ) -> LanguageModel:
-    """Loads a trained model, with any LoRA adapters merged. A workdir needs neither its data nor its objective's code.
+    """Loads a trained model. A workdir needs neither its data nor its objective's code.
 
     Args:
       model: a workdir, a saved model, a Hugging Face folder, a hub id, or an oracle such as `synthetic:markov`.
@@ -83,7 +84,10 @@ def load_stored(stored: StoredModel, dtype: str | None, mesh: Mesh | None) -> La
     model = without_weights(stored, dtype, mesh)
     if stored.oracle:
         return model
-    return dataclasses.replace(model, params=stored.read_params(model.mesh, model.config.dtype))
+    if model.config.dtype == "bfloat16":
+        stored = stored.unmerged()
+    config = dataclasses.replace(model.config, lora=stored.config.lora)
+    return dataclasses.replace(model, config=config, params=stored.read_params(model.mesh, config.dtype))
 
 
 def without_weights(stored: StoredModel, dtype: str | None, mesh: Mesh | None) -> LanguageModel:

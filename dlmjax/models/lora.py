@@ -27,10 +27,11 @@ def without_adapters(config: ModelConfig) -> ModelConfig:
 
 
 def merged_like(params: Params, config: ModelConfig, like: Params) -> Params:
-    """Merges any adapters, and casts the weights to the types of `like`."""
+    """Merges any adapters unless `like` has them too, and casts the weights to its types."""
+    is_alike = len(jax.tree.leaves(params)) == len(jax.tree.leaves(like))
 
     def merge(params: Params) -> Params:
-        merged = merge_adapters(params, config.lora.scale) if config.lora else params
+        merged = merge_adapters(params, config.lora.scale) if config.lora and not is_alike else params
         return jax.tree.map(lambda new, leaf: new.astype(leaf.dtype), merged, like)
 
     return jax.jit(merge)(params)

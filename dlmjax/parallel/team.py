@@ -18,6 +18,7 @@ from typing import Any, NamedTuple, NoReturn
 import jax
 
 from dlmjax.core.errors import TRY_AGAIN, TrainingDiverged, Unavailable, UsageError, exit_status
+from dlmjax.core.printing import print_error
 from dlmjax.parallel import transfer
 from dlmjax.parallel.cluster import Limits
 
@@ -122,7 +123,7 @@ class Team:
 
     def _exit(self, failure: _Failure, alive: int) -> NoReturn:
         """Skips JAX's shutdown, which would wait for hosts that are stuck or gone."""
-        print(f"dlmjax: error: {failure.message}", file=sys.stderr, flush=True)
+        print_error(failure.message)
         with contextlib.suppress(jax.errors.JaxRuntimeError):
             self._post("gone", None)
             if self._host == 0:  # It goes last, as the others would abort without their coordinator.

@@ -47,5 +47,5 @@ def family_decoding(hub_config: Mapping[str, Any] | None, pattern: Pattern) -> d
 def answer_decoding(keys: Mapping[str, Any], pattern: Pattern) -> dict[str, Any]:
     """Returns those of a config's `decoding` keys that are set, and that suit the pattern."""
     is_one_block = pattern.attention in ("bidirectional", "pcd") and not pattern.block_size
-    suits = {"block_size": is_one_block, "eos_penalty": is_one_block or pattern.has_blocks}
+    suits = {"block_size": is_one_block, "eos_last": is_one_block, "eos_penalty": is_one_block or pattern.has_blocks}
     return {name: keys[name] for name in suits if suits[name] and keys.get(name)}

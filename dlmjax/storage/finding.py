@@ -114,9 +114,9 @@ def _from_workdir(workdir: UPath, step: int | None, weights: str | None) -> Stor
         raise UsageError(f"{workdir}/tokenizer.json is not the one that the model was trained with. Restore it.")
 
     def read(like: Params) -> Params:
-        if not (stored.config.classifier or record.model.lora):
+        if not (stored.config.classifier or stored.lora):
             return restore_part(workdir, chosen, "params" if weights == "raw" else "ema", like)
-        trained = dataclasses.replace(stored.config, lora=record.model.lora)
+        trained = stored.unmerged().config
         adapted = abstract_params(trained, jax.tree.leaves(like)[0].sharding.mesh)
         params = restore_weights(workdir, record, chosen, adapted, find_model)
         if weights == "ema":  # It covers only what was trained.
@@ -134,6 +134,7 @@ def describe_run(
     return StoredModel(
         folder=workdir,
         config=without_adapters(record.model),
+        lora=record.model.lora,
         tokenizer=tokenizer,
         read=read,
         step=step,

@@ -1,6 +1,5 @@
-"""The weights of a LoRA checkpoint: its adapters, and checksums of the frozen weights, which stay in their base."""
+"""The weights of a LoRA checkpoint: its adapters, and checksums of the frozen weights, which are stored once."""
 
-import dataclasses
 import os
 from collections.abc import Callable
 from typing import Any
@@ -17,40 +16,44 @@ from dlmjax.models.config import ModelConfig
 from dlmjax.models.conversion import TOKEN_TABLES, new_rows
 from dlmjax.models.lora import trained_part
 from dlmjax.models.params import Params
+from dlmjax.parallel import hosts
 from dlmjax.parallel.transfer import fetch
 from dlmjax.storage.hub.tensors import by_name
 from dlmjax.storage.stored_model import StoredModel
-from dlmjax.storage.workdir.checkpoints import restore_part
+from dlmjax.storage.workdir.checkpoints import CheckpointWriter, restore_part, saved_steps
 from dlmjax.storage.workdir.checksums import word_sums
-from dlmjax.storage.workdir.record import Base, RunRecord, is_workdir, read_record
+from dlmjax.storage.workdir.record import Base, RunRecord
 
 FindModel = Callable[[str, int | None, str | None], StoredModel]
 
+_COPY = "frozen"
 
-def refer_to(name: str, source: StoredModel, model: ModelConfig, workdir: UPath) -> Base | None:
+
+def refer_to(name: str, source: StoredModel, model: ModelConfig) -> Base | None:
     """Returns None if checkpoints must hold all the weights."""
-    if model.lora is None or source.folder is None:
+    if model.lora is None:
         return None
-    if is_workdir(source.folder) and read_record(source.folder).model.lora:
-        return None  # Merging its adapters rounds differently on each machine, so no checksum would hold.
-    is_hub = is_hub_id(name) and not as_path(name).exists()
     return Base(
         folder=str(source.folder),
-        relative=None if is_hub else _relative(source.folder, workdir),
-        hub_id=name if is_hub else None,
+        hub_id=name if is_hub_id(name) and not as_path(name).exists() else None,
         step=source.step,
         weights=source.weights,
         new_rows=new_rows(source.config, model),
     )
 
 
-def inherited_base(record: RunRecord, origin: UPath, workdir: UPath) -> Base | None:
-    """Returns the reference for a run that resumes or forks `origin`, to where the base is now."""
-    base = record.base
-    place = _place(base, origin) if base else None
-    if base is None or place is None or base.hub_id:
-        return base
-    return dataclasses.replace(base, folder=place, relative=_relative(as_path(place), workdir))
+def keep_frozen(workdir: UPath, record: RunRecord, params: Params, is_new: bool) -> None:
+    """Gives the run its own copy of the frozen weights, unless the Hub has them. Every host must call it."""
+    folder = workdir / _COPY
+
+    def has_copy() -> bool:
+        if is_new and folder.exists():  # A start that never saved may have had another base.
+            folder.fs.rm(folder.path, recursive=True)
+        return bool(saved_steps(folder))
+
+    if not hosts.from_leader(has_copy) and record.base and not record.base.hub_id:
+        with CheckpointWriter(folder, keep=1) as writer:
+            writer.save(0, {"params": _frozen(params)})
 
 
 def weight_parts(record: RunRecord, params: Params) -> dict[str, Any]:
@@ -80,15 +83,17 @@ def restore_weights(workdir: UPath, record: RunRecord, step: int, like: Params, 
             f"Put them back in {base.folder}, or write where they are now into base.folder in {workdir}/run.json."
         )
 
-    place = _place(base, workdir)
-    if place is None:
+    if saved_steps(workdir / _COPY):
+        frozen = restore_part(workdir / _COPY, 0, "params", frozen_like)
+    elif place := _place(base, workdir):
+        try:
+            frozen = by_name(find_model(place, base.step, base.weights).read_params(mesh))
+        except Unavailable:
+            raise
+        except UsageError as error:
+            raise refusal(f"which cannot be read: {error}") from None
+    else:
         raise refusal("which are gone.")
-    try:
-        frozen = by_name(find_model(place, base.step, base.weights).read_params(mesh))
-    except Unavailable:
-        raise
-    except UsageError as error:
-        raise refusal(f"which cannot be read: {error}") from None
 
     for name in frozen.keys() & summary["rows"].keys():
         frozen[name] = _with_rows(frozen[name], summary["rows"][name], base.new_rows, frozen_like[name])
@@ -108,10 +113,6 @@ def _place(base: Base, workdir: UPath) -> str | None:
     if base.hub_id:  # Of many hosts, only the first has downloaded the weights.
         folders = (folder for folder in folders if any(folder.glob("*.safetensors")))
     return next(map(str, folders), base.hub_id)
-
-
-def _relative(folder: UPath, workdir: UPath) -> str | None:
-    return os.path.relpath(str(folder), str(workdir)) if is_local(folder) and is_local(workdir) else None
 
 
 def _frozen(params: Params) -> dict[str, Any]:

@@ -1,19 +1,22 @@
 """The folder that a model's `save` writes: its weights and tokenizer, with nothing of the run that trained it."""
 
 import dataclasses
-import functools
 from typing import Any
 
+import jax
 import pydantic
 from jax.sharding import Mesh
 from upath import UPath
 
 import dlmjax
+from dlmjax.core.credentials import without_credentials
 from dlmjax.core.errors import UsageError
 from dlmjax.core.paths import read_json_object, write_json
 from dlmjax.data.tokenizer import MissingTokenizer
 from dlmjax.data.tokenizer_specs import read_tokenizer
 from dlmjax.models.config import ModelConfig
+from dlmjax.models.lora import merged_like, without_adapters
+from dlmjax.models.params import Params, abstract_params
 from dlmjax.parallel import hosts
 from dlmjax.storage.descriptions import StoredDescription, with_process
 from dlmjax.storage.migrations import with_description
@@ -53,6 +56,7 @@ def save_model(stored: StoredModel, folder: UPath, mesh: Mesh) -> None:
         raise UsageError(f"{folder} is not a new or empty folder. Nothing was changed: choose another.")
     if isinstance(stored.tokenizer, MissingTokenizer):
         raise UsageError("This model has no tokenizer to save with it. Use dlmjax.export.")
+    stored = stored.unmerged()
     record = _Record(
         model=stored.config,
         description=stored.description,
@@ -60,12 +64,18 @@ def save_model(stored: StoredModel, folder: UPath, mesh: Mesh) -> None:
         **{name: getattr(stored, name) for name in _COPIED},
     )
     params = stored.read_params(mesh)
-    with CheckpointWriter(folder, keep=1) as writer:
-        writer.save(0, {"params": params})
-    if hosts.is_leader():
-        stored.tokenizer.save(folder)
-        versions = {"format_version": FORMAT_VERSION, "dlmjax": dlmjax.__version__}
-        write_json(folder / _FILE, versions | stored_fields(record))
+    try:
+        with CheckpointWriter(folder, keep=1) as writer:
+            writer.save(0, {"params": params})
+        if hosts.is_leader():
+            stored.tokenizer.save(folder)
+            versions = {"format_version": FORMAT_VERSION, "dlmjax": dlmjax.__version__}
+            write_json(folder / _FILE, versions | without_credentials(stored_fields(record)))
+    except BaseException:
+        if hosts.is_leader() and folder.exists():  # What is left would block another try.
+            for entry in list(folder.iterdir()):
+                folder.fs.rm(entry.path, recursive=True)
+        raise
     hosts.meet()
 
 
@@ -86,11 +96,20 @@ def read_saved_model(folder: UPath) -> StoredModel:
     tokenizer = read_tokenizer(folder)
     if tokenizer.fingerprint != record.tokenizer:
         raise UsageError(f"{folder}/tokenizer.json is not the one that the model was saved with. Restore it.")
+
+    def read(like: Params) -> Params:
+        if record.model.lora is None:
+            return restore_part(folder, 0, "params", like)
+        adapted = abstract_params(record.model, jax.tree.leaves(like)[0].sharding.mesh)
+        params = merged_like(restore_part(folder, 0, "params", adapted), record.model, like)
+        return jax.device_put(params, jax.tree.map(lambda leaf: leaf.sharding, like))
+
     return StoredModel(
         folder=folder,
-        config=record.model,
+        config=without_adapters(record.model),
+        lora=record.model.lora,
         tokenizer=tokenizer,
-        read=functools.partial(restore_part, folder, 0, "params"),
+        read=read,
         **vars(with_process(record.description)),
         **{name: getattr(record, name) for name in _COPIED},
     ).supplied()

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 
 from dlmjax.core.errors import UsageError
 from dlmjax.core.paths import PathLike, as_path
+from dlmjax.models.lora import merged_like
 from dlmjax.models.params import Params
 from dlmjax.parallel import hosts
 from dlmjax.storage.finding import find_model
@@ -39,15 +40,33 @@ def find_average(workdir: PathLike, steps: Steps, weights: str | None) -> Stored
             f"An average takes two checkpoints or more, and this is step {averaged[0]} alone. {_KEEP_MORE}"
         )
 
+    newest = checkpoints[-1]
+    lora = newest.lora
+    # Side by side, adapters make one of a higher rank, whose update is the sum of theirs.
+    joined = lora and dataclasses.replace(lora, rank=lora.rank * len(averaged), scale=lora.scale / len(averaged))
+
     def read(like: Params) -> Params:
-        exact = jax.tree.map(lambda leaf: leaf.update(dtype=jnp.dtype("float32")), like)
-        total = checkpoints[0].read(exact)
-        for checkpoint in checkpoints[1:]:
-            total = _add(total, checkpoint.read(exact))
-        mean = jax.tree.map(lambda summed, leaf: (summed / len(checkpoints)).astype(leaf.dtype), total, like)
+        if joined:
+            mesh = jax.tree.leaves(like)[0].sharding.mesh
+            total = newest.unmerged().read_params(mesh)
+            for checkpoint in checkpoints[:-1]:
+                total = jax.tree.map_with_path(_beside, total, checkpoint.unmerged().read_params(mesh))
+            mean = merged_like(total, dataclasses.replace(newest.config, lora=joined), like)
+        else:
+            exact = jax.tree.map(lambda leaf: leaf.update(dtype=jnp.dtype("float32")), like)
+            total = checkpoints[0].read(exact)
+            for checkpoint in checkpoints[1:]:
+                total = _add(total, checkpoint.read(exact))
+            mean = jax.tree.map(lambda summed, leaf: (summed / len(checkpoints)).astype(leaf.dtype), total, like)
         return jax.device_put(mean, jax.tree.map(lambda leaf: leaf.sharding, like))
 
-    return dataclasses.replace(checkpoints[-1], read=read, step=None, averaged=averaged)
+    return dataclasses.replace(newest, read=read, lora=joined, step=None, averaged=averaged)
+
+
+def _beside(path: jax.tree_util.KeyPath, first: jax.Array, second: jax.Array) -> jax.Array:
+    """Joins two adapters along their rank. A frozen weight is the same in both."""
+    name = jax.tree_util.keystr(path, simple=True, separator=".")
+    return jnp.concatenate([first, second], -1 if name.endswith(".a") else -2) if "adapters" in name else first
 
 
 @functools.partial(jax.jit, donate_argnums=0)

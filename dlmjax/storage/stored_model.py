@@ -12,7 +12,7 @@ from upath import UPath
 from dlmjax.core.errors import UsageError
 from dlmjax.data.selection import StoredSelection
 from dlmjax.data.tokenizer import Tokenizer
-from dlmjax.models.config import AttentionKernel, ModelConfig
+from dlmjax.models.config import AttentionKernel, LoraConfig, ModelConfig
 from dlmjax.models.oracle import Oracle
 from dlmjax.models.own import as_builder
 from dlmjax.models.params import Params, abstract_params, network_name
@@ -28,6 +28,8 @@ class StoredModel(Description):
     folder: UPath | None = None
     config: ModelConfig
     """With any adapters merged."""
+    lora: LoraConfig | None = None
+    """That of its adapters, which `unmerged` keeps apart."""
     tokenizer: Tokenizer
     read: Callable[[Params], Params]
     """Reads the weights into the types and shardings of a tree like `abstract_params`."""
@@ -68,6 +70,10 @@ class StoredModel(Description):
                 )
             config = self.config  # The user's model replaced the process's.
         return dataclasses.replace(self, config=config, process=process)
+
+    def unmerged(self) -> "StoredModel":
+        """Returns it with its adapters apart. Merged and rounded to bfloat16, a small update would be lost."""
+        return dataclasses.replace(self, config=dataclasses.replace(self.config, lora=self.lora))
 
     def read_params(self, mesh: Mesh, dtype: str = "float32") -> Params:
         if self.own_network and self.config.network is None:

@@ -51,7 +51,7 @@ class Trained:
         stored = self.model.as_stored()
         trained = stored.run_config["data"] if stored.run_config else {}
         changes = {key: trained[key] for key in _FILE_OPTIONS if key in trained} | dict(layout)
-        return HeldOut(stored, [data] if data else [], changes, cache=self._stores)
+        return HeldOut(stored, [data] if data else [], changes, cache=self._stores, is_own_run=True)
 
 
 def training_figures(workdir: UPath) -> dict[str, Any]:

@@ -12,6 +12,7 @@ import jax
 from upath import UPath
 
 from dlmjax.config.settings import Settings
+from dlmjax.core.errors import UsageError
 from dlmjax.core.types import Batch
 from dlmjax.data.pipeline import batches
 from dlmjax.data.store import reading_threads
@@ -21,7 +22,7 @@ from dlmjax.evaluation.unigram import unigram_entropy
 from dlmjax.parallel import hosts
 from dlmjax.parallel.compile_cache import use_compile_cache
 from dlmjax.parallel.transfer import own_rows, put_own_rows
-from dlmjax.storage.lora_base import weight_parts
+from dlmjax.storage.lora_base import keep_frozen, weight_parts
 from dlmjax.storage.workdir.checkpoints import CheckpointWriter
 from dlmjax.storage.workdir.lock import sole_trainer
 from dlmjax.storage.workdir.metrics import read_metrics
@@ -49,7 +50,7 @@ class Loop:
     def __init__(self, settings: Settings, workdir: UPath, own: Own, terminal: Terminal) -> None:
         self._terminal = terminal
         with contextlib.ExitStack() as files:
-            files.enter_context(sole_trainer(workdir, terminal.say))
+            self._check_lock = files.enter_context(sole_trainer(workdir, terminal.say))
             check_benchmarks(settings.eval)
             run = set_up(settings, workdir, terminal.say, own)
             introduce(run, terminal)
@@ -104,7 +105,7 @@ class Loop:
             while True:
                 # Callbacks read every step's metrics, and the caller reads the last one's.
                 is_read = bool(callbacks) or self.step + 1 == until or self._monitor.is_logged(self.step + 1)
-                verdict = self._take_step(signals, with_norms=is_read)
+                verdict = self._take_step(signals, save, with_norms=is_read)
                 is_stopping = self._after_step(verdict, callbacks, save)
                 if is_stopping or self.step == until:
                     break
@@ -138,6 +139,8 @@ class Loop:
         if hosts.is_leader():
             write_record(run.workdir, run.record, run.tokenizer, is_new=not run.is_resumed)
         await_record(run.workdir)
+        with jax.set_mesh(run.program.mesh):
+            keep_frozen(run.workdir, run.record, self.state.params, is_new=not run.is_resumed)
         use_compile_cache(shared=run.workdir / "compiled")
         size = settings.train.batch_size
         self._rows = own_rows(size, run.program.mesh)
@@ -153,26 +156,31 @@ class Loop:
         self._agreement = Agreement(run.program.mesh)
         self._validate = Validator(run)
 
-    def _take_step(self, signals: list[int], with_norms: bool) -> Verdict:
+    def _take_step(self, signals: list[int], save: Callable[[], None], with_norms: bool) -> Verdict:
         with self._profiler.step(self.step + 1, self._monitor.paused):
             asked_at = time.perf_counter()
-            if self._batch is None or self.run.record.pace.first_step_on_batch(self.step + 1) > self.step:
-                self._batch = next(self._data, None)
-            batch = self._batch
-            if batch is None:
-                raise RuntimeError(f"The data pipeline ended before step {self.step + 1}.")
+            with self._saved_on_error(save):
+                batch = self._next_batch()
             decide = self._agreement.propose(signals, input_wait=time.perf_counter() - asked_at)
             if self.run.settings.train.skips(self.step + 1):
                 self._skip_batch()
             else:
-                self._train_on(batch, with_norms)
+                with self._saved_on_error(save):
+                    self.state, rollout_flops = self._refresh(self.state, batch, self.step + 1)
+                self._train_on(batch, rollout_flops, with_norms)
             verdict = decide()
             self._monitor.add_input_wait(verdict.input_wait)
         return verdict
 
-    def _train_on(self, batch: Batch, with_norms: bool) -> None:
+    def _next_batch(self) -> Batch:
+        if self._batch is None or self.run.record.pace.first_step_on_batch(self.step + 1) > self.step:
+            self._batch = next(self._data, None)
+        if self._batch is None:
+            raise RuntimeError(f"The data pipeline ended before step {self.step + 1}.")
+        return self._batch
+
+    def _train_on(self, batch: Batch, rollout_flops: float, with_norms: bool) -> None:
         run = self.run
-        self.state, rollout_flops = self._refresh(self.state, batch, self.step + 1)
         batch = put_own_rows(batch, self._rows, run.settings.train.batch_size, run.program.mesh)
         self._monitor.count_flops(self.state, batch, rollout_flops)
         self.state, metrics = run.program.step(self.state, batch, with_norms)
@@ -196,28 +204,45 @@ class Loop:
         if not (is_validating or is_benchmarking or is_saving or callbacks or self.step == self.run.first_step + 1):
             return False
         with self._monitor.paused():
-            try:
+            with self._saved_on_error(save, on_interrupt=is_saving):
                 # Records come first, so that a kill just after the save loses none of them.
                 if is_validating:
                     self._run_validation()
                 if is_benchmarking:
                     self._run_benchmarks()
                 for callback in callbacks:
-                    self._monitor.log_own(callback(self.metrics))
+                    self._monitor.log_own(self._call_back(callback))
                 if callbacks and self._agreement.on_any_host(self.is_asked_to_stop):
-                    is_stopping = is_saving = True
-            except Exception:
-                # A fault here must not cost the training before it, but a save takes every host.
-                is_saving = hosts.all_come(f"validation-{self.step}")
-                raise
-            except BaseException:
-                is_saving = is_saving and hosts.count() == 1
-                raise
-            finally:
-                # Saves during a run of skipped steps could push the last good checkpoint out.
-                if is_saving and (is_stopping or not self._monitor.skipped_in_a_row):
-                    save()
+                    is_stopping = True
+            # Saves during a run of skipped steps could push the last good checkpoint out.
+            if is_stopping or (is_saving and not self._monitor.skipped_in_a_row):
+                save()
         return is_stopping
+
+    def _call_back(self, callback: Callable[[dict[str, Any]], Any]) -> Any:
+        try:
+            return callback(self.metrics)
+        except SystemExit as leaving:  # Its status would pass an unfinished run for a finished one.
+            raise UsageError(
+                f"A callback called sys.exit({leaving.code!r}) at step {self.step}. The same call resumes the run. "
+                "To end it early, call trainer.stop()."
+            ) from leaving
+
+    @contextlib.contextmanager
+    def _saved_on_error(self, save: Callable[[], None], on_interrupt: bool = False) -> Iterator[None]:
+        """For work that leaves the state whole, whose fault must not cost the training before it."""
+        try:
+            yield
+        except BaseException as error:
+            if self.step > self._saved_step:
+                # A save takes every host.
+                is_alone = on_interrupt and hosts.count() == 1
+                is_saving = hosts.all_come(f"fault-{self.step}") if isinstance(error, Exception) else is_alone
+                self._monitor.catch_up()
+                is_last = self.step == self.run.settings.train.steps
+                if is_saving and (is_last or not self._monitor.skipped_in_a_row):
+                    save()
+            raise
 
     def _run_validation(self) -> None:
         self.validation = self._validate(self.state, self.step, self._writer)
@@ -240,10 +265,13 @@ class Loop:
 
         @functools.cache
         def writer() -> CheckpointWriter:
-            return stack.enter_context(CheckpointWriter(self.run.workdir, policy.keep, policy.keep_every))
+            return stack.enter_context(
+                CheckpointWriter(self.run.workdir, policy.keep, policy.keep_every, self.run.record.kept)
+            )
 
         def save() -> None:
             with self._monitor.saving():
+                self._check_lock()
                 try:
                     self._writer.flush()
                 except Exception as error:  # It must not cost the checkpoint, and the next one sends them again.

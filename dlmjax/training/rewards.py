@@ -117,7 +117,7 @@ def _call(reward: Reward, attempts: Sequence[Attempt]) -> list[Any]:
         values = reward(prompts, answers, **_keywords(reward, references))
         is_scalar = not hasattr(values, "__iter__") or getattr(values, "shape", None) == ()
         listed = None if is_scalar or isinstance(values, str | dict) else list(values)
-    except Exception as error:
+    except (Exception, SystemExit) as error:
         frame = traceback.extract_tb(error.__traceback__)[-1]
         raise Fault(
             f"raised {type(error).__name__}: {first_line(error)} ({frame.filename}, line {frame.lineno})"
@@ -143,8 +143,7 @@ def _stop(what: str, which: str, attempt: Attempt, when: str) -> UsageError:
         f"{when} the reward {what}. {which}:\n"
         f"  prompt: {attempt.prompt[-_SHOWN_CHARACTERS:]!r}\n"
         f"  answer: {attempt.answer[:_SHOWN_CHARACTERS]!r}\n"
-        "Any checkpoints are intact. To go on from the last one with a mended reward, name this workdir as "
-        "fork_from in a new one."
+        "The steps before it are saved. To go on with a mended reward, name this workdir as fork_from in a new one."
     )
 
 

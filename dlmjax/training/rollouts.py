@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 
+from dlmjax.core.errors import UsageError
 from dlmjax.core.types import Batch
 from dlmjax.models.config import ModelConfig
 from dlmjax.models.flops import forward_flops
@@ -71,11 +72,18 @@ class Roller:
             by_function.setdefault(id(function), (function, []))[1].append(row)
 
         rewards = np.full(answered.ends.shape, -np.inf, np.float32)
-        for function, rows in by_function.values():
-            attempts = [attempt for row in rows for attempt in self._attempts(answered, batch, row)]
-            rewards[rows] = rewards_of(function, attempts, when).reshape(len(rows), -1)
+        failure = None
+        try:
+            for function, rows in by_function.values():
+                attempts = [attempt for row in rows for attempt in self._attempts(answered, batch, row)]
+                rewards[rows] = rewards_of(function, attempts, when).reshape(len(rows), -1)
+        except UsageError as error:  # The other hosts must learn of it, as a save takes them all.
+            failure = error
+            rewards[:] = np.inf
         if mesh.is_multi_process:
-            return fetch(largest_of_hosts(rewards.ravel(), mesh)).reshape(rewards.shape)
+            rewards = fetch(largest_of_hosts(rewards.ravel(), mesh)).reshape(rewards.shape)
+        if np.isinf(rewards).any():
+            raise failure or UsageError(f"{when} the reward failed on another host, whose log has the answer.")
         return rewards
 
     def _attempts(self, answered: Answered, batch: Batch, row: int) -> Sequence[Attempt]:

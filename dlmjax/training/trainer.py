@@ -171,10 +171,10 @@ class Trainer:
             self.close()
 
     def _open(self) -> None:
-        # A notebook's cell is run again while its last trainer lives on. That one gives way, as if killed.
+        # A notebook's cell is run again while its last trainer lives on. That one saves, and gives way.
         earlier = _BY_WORKDIR.get(str(self.workdir))
         if earlier is not None and not earlier._is_busy:
-            earlier._loop.close()
+            earlier._loop.save_and_close()
         self._loop = Loop(self._settings, self.workdir, self._own, self._terminal)
         _BY_WORKDIR[str(self.workdir)] = self
 

@@ -174,12 +174,11 @@ def test_a_faulty_callback_is_named_and_costs_no_training(tmp_path, callback, me
     assert saved_steps(failing.workdir) == [1]
 
 
-def test_a_new_trainer_takes_the_workdir_from_an_idle_one(tmp_path):
+def test_a_new_trainer_takes_the_workdir_and_the_steps_of_an_idle_one(tmp_path):
     first = trainer(tmp_path, {"checkpoint.every": 2})
-    steps = [first.step() for _ in range(3)]
-    second = trainer(tmp_path)
-    assert second.steps_done == 2
-    assert second.step() == steps[2]
+    for _ in range(3):
+        first.step()
+    assert trainer(tmp_path).steps_done == 3
 
 
 def test_a_model_in_memory_is_evaluated_exported_and_saved_like_its_workdir(trained, corpus, tmp_path):

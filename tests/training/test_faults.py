@@ -111,16 +111,38 @@ def test_the_lock_is_held_through_the_steps_and_freed_by_an_error(monkeypatch, c
     train(corpus, workdir)
 
 
-@pytest.mark.parametrize("place", ["{}", "memory://run"])
-def test_a_file_system_without_locks_gets_a_note(tmp_path, monkeypatch, place):
+@pytest.fixture(params=["{}", "memory://{}"])
+def without_locks(request, tmp_path, monkeypatch):
     def refuse(*arguments):
         raise OSError(errno.ENOLCK, "No locks available")
 
     monkeypatch.setattr(fcntl, "flock", refuse)
     monkeypatch.setattr("dlmjax.storage.workdir.lock.check_location", lambda path: None)
-    notes = []
-    with sole_trainer(as_path(place.format(tmp_path)), notes.append):
-        assert "without locks" in notes[0]
+    monkeypatch.setattr("dlmjax.storage.workdir.lock._BEAT_SECONDS", 0.05)
+    folder = as_path(request.param.format(tmp_path))
+    folder.mkdir(exist_ok=True, parents=True)
+    return folder
+
+
+def test_a_lease_keeps_a_second_trainer_out_of_a_bucket(without_locks, monkeypatch):
+    monkeypatch.setattr("dlmjax.storage.workdir.lock._BEATS_TO_EXPIRE", 1000)
+    with sole_trainer(without_locks, print) as check:
+        with pytest.raises(UsageError, match=f"trained by process {os.getpid()}"), sole_trainer(without_locks, print):
+            pass
+        check()
+    assert not (without_locks / ".dlmjax-lease").exists()
+
+
+def test_a_dead_trainers_lease_expires_and_a_trainer_that_lost_its_own_saves_nothing(without_locks, monkeypatch):
+    lease = without_locks / ".dlmjax-lease"
+    lease.write_text("process 1 on a lost host\nabc\n7")
+    monkeypatch.setattr("dlmjax.storage.workdir.lock._Lease._beat_until", lambda *arguments: None)
+    with sole_trainer(without_locks, print) as check:
+        check()
+        lease.write_text("process 2 on another host\ndef\n0")
+        with pytest.raises(UsageError, match="taken over by process 2 on another host"):
+            check()
+    assert lease.exists()
 
 
 def test_a_lock_on_a_file_that_its_last_holder_removed_is_taken_again(tmp_path, monkeypatch):

@@ -3,6 +3,7 @@
 import dataclasses
 import json
 import math
+import shutil
 import signal
 import subprocess
 
@@ -21,7 +22,6 @@ from tests.helpers import (
     assert_trees_close,
     assert_trees_equal,
     read_metrics,
-    snapshot,
     tiny_config,
     write_jsonl,
 )
@@ -116,13 +116,11 @@ def test_a_reward_that_fails_names_the_answer_and_the_run_resumes_within_a_batch
 
     config = reward_config(files, {"checkpoint.every": 3, "rollout.reward": None})
     trainer = Trainer(config, tmp_path, reward=reward, quiet=True)
-    for _ in range(4):
-        trainer.step()
-    saved = snapshot(tmp_path / "checkpoints")
     with pytest.raises(UsageError, match="At step 5 the reward returned nan") as raised:
         trainer.fit()
     assert f"answer: {calls[2][0]!r}" in str(raised.value)
-    assert snapshot(tmp_path / "checkpoints") == saved
+    assert sorted(path.name for path in (tmp_path / "checkpoints").iterdir()) == ["3", "4"]
+    shutil.rmtree(tmp_path / "checkpoints/4")
     with pytest.raises(UsageError, match=r"rollout\.reward: custom there"):
         Trainer(config, tmp_path, quiet=True)
 

@@ -1,5 +1,7 @@
 """The built-in rewards, a user's, and what a faulty one is told."""
 
+import sys
+
 import numpy as np
 import pytest
 
@@ -48,6 +50,7 @@ def test_only_run_python_runs_an_answer(tmp_path):
     [
         (lambda prompts, answers: [int(answer) for answer in answers], r"raised ValueError.*test_rewards.py, line \d+"),
         (lambda prompts, answers: (int(answer) for answer in answers), "raised ValueError"),
+        (lambda prompts, answers: [answer == "four" and sys.exit() for answer in answers], "raised SystemExit"),
         (lambda prompts, answers: np.array([1, np.nan, 1]), "returned .*nan.*no finite number"),
         (lambda prompts, answers: [1, None, 1], "returned None"),
         (lambda prompts, answers: [1, "1", 1], "returned '1'"),

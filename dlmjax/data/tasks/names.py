@@ -5,12 +5,12 @@ import functools
 import hashlib
 import inspect
 import itertools
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from dlmjax.core.errors import UsageError, suggestion
-from dlmjax.core.user_code import faults_named, run_file
+from dlmjax.core.user_code import faults_named, run_file, unnamed_files
 from dlmjax.data.pieces import Piece
 from dlmjax.data.tasks import addition, countdown, sudoku
 from dlmjax.data.tasks.task import SPLITS, Task
@@ -43,6 +43,14 @@ class ProblemSet:
 
 def is_task(name: object) -> bool:
     return isinstance(name, str) and name.startswith(_PREFIX)
+
+
+def refuse_unnamed_tasks(sources: Sequence[str], folder: object) -> None:
+    """For the sources of a stored config. Opening someone's folder must not run code."""
+    if files := unnamed_files(list(filter(is_task, sources))):
+        raise UsageError(
+            f"{folder} names a task in {files[0]}, which was not run. If you trust it, add --code {files[0]}."
+        )
 
 
 def in_split(name: str, split: str) -> str:

@@ -82,8 +82,8 @@ def write_config(model: ModelConfig, original: Mapping[str, Any] | None) -> dict
     """Updates the config that a model came with or, for one trained from scratch, writes the closest family's."""
     if model.conv:
         raise UsageError(
-            "This model has a short convolution, and the published families have no convolution. Share its workdir, "
-            "or use its save(path). For a model to export, train with model.conv=0."
+            "This model has a short convolution, and the published families have no convolution. Share what its "
+            "save(path) writes. For a model to export, train with model.conv=0."
         )
     if model.self_conditioning:
         raise UsageError("No published family is self-conditioned. Share this model's workdir, or use its save(path).")

@@ -43,8 +43,11 @@ def write_tensors(
     for number, names in enumerate(files, 1):
         file = "model.safetensors" if len(files) == 1 else f"model-{number:05}-of-{len(files):05}.safetensors"
         tensors = {name: gather(name) for name in names} | dict(constants if number == 1 else {})
-        # transformers refuses a file that does not name a format.
-        safetensors.numpy.save_file(tensors, str(folder / file), {"format": "pt"})
+        try:
+            # transformers refuses a file that does not name a format.
+            safetensors.numpy.save_file(tensors, str(folder / file), {"format": "pt"})
+        except safetensors.SafetensorError as error:  # As on a full disk.
+            raise OSError(f"The export's {file} was not written: {error}") from error
         # safetensors leaves the file readable by its owner alone, whatever the umask.
         os.chmod(str(folder / file), folder.stat().st_mode & 0o666)
         weight_map |= dict.fromkeys(tensors, file)

@@ -10,6 +10,7 @@ import itertools
 import os
 import re
 import shutil
+import time
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Self
 
@@ -19,13 +20,15 @@ import orbax.checkpoint as ocp
 from etils import epath
 from upath import UPath
 
-from dlmjax.core.errors import UsageError, is_outage
+from dlmjax.core.errors import RotatedOut, UsageError, is_outage
 from dlmjax.core.paths import as_path, is_local, read_json_object, write_json, write_whole
 from dlmjax.parallel import hosts
 from dlmjax.parallel.transfer import fetch, largest_of_hosts
 from dlmjax.storage.workdir.checksums import Checksums, array_sums, read_checksums, write_checksums
+from dlmjax.storage.workdir.lock import LEASE_FILE, LOCK_FILE
 
 _PROGRESS = "progress.json"
+_SECONDS_TO_DELETE = 5.0
 # Like an outage, these statuses of TensorStore say nothing about the files.
 _NO_DAMAGE = re.compile("PERMISSION_DENIED|UNAUTHENTICATED|RESOURCE_EXHAUSTED")
 
@@ -40,13 +43,14 @@ class DamagedCheckpoint(UsageError):
 class CheckpointWriter:
     """Saves in the background. An error surfaces at the next save, or on leaving the `with` block.
 
-    It keeps the newest `keep` checkpoints, or all if that is 0, and those at multiples of `keep_every`.
+    It keeps the newest `keep` checkpoints, or all if that is 0, those at multiples of `keep_every`, and `lasting`.
     On many hosts each writes its own shards, and all must make the same calls.
     """
 
-    def __init__(self, workdir: UPath, keep: int, keep_every: int = 0) -> None:
+    def __init__(self, workdir: UPath, keep: int, keep_every: int = 0, lasting: Sequence[int] = ()) -> None:
         policies = ocp.checkpoint_managers
         kept = [policies.LatestN(keep or None), *([policies.EveryNSteps(keep_every)] if keep_every else [])]
+        kept.append(policies.CustomSteps(lasting))
         options = ocp.CheckpointManagerOptions(
             preservation_policy=policies.AnyPreservationPolicy(kept),
             cleanup_tmp_directories=True,
@@ -167,9 +171,23 @@ def restore_part(workdir: UPath, step: int, name: str, like: Any) -> Any:
     changed = checksums.changed_arrays(table) if fault is None else []
     if changed:
         fault = f"{name}: {changed[0]} has changed since it was saved"
+    if fault is not None and _is_rotated_out(workdir, step):
+        raise RotatedOut(f"The run in {workdir} has replaced its checkpoint of step {step} with a newer one.")
     if fault is not None:
         raise DamagedCheckpoint(checkpoint, fault, [earlier for earlier in saved_steps(workdir) if earlier < step])
     return jax.tree.unflatten(jax.tree.structure(like), [table[key] for key in wanted])
+
+
+def _is_rotated_out(workdir: UPath, step: int) -> bool:
+    """A trainer deletes a checkpoint file by file, so one that has a successor gets a while to vanish."""
+    if not any(saved > step for saved in saved_steps(workdir)):
+        return False
+    checkpoint = workdir / "checkpoints" / str(step)
+    is_training = any((workdir / name).exists() for name in (LOCK_FILE, LEASE_FILE))
+    deadline = time.monotonic() + _SECONDS_TO_DELETE
+    while is_training and checkpoint.exists() and time.monotonic() < deadline:
+        time.sleep(0.1)
+    return not checkpoint.exists()
 
 
 def _read(checkpoint: UPath, name: str, wanted: dict[str, Any]) -> tuple[dict[str, Any], Checksums]:

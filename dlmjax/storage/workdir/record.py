@@ -1,14 +1,16 @@
 """The files that say what a run is: enough to load its model without its data or its code."""
 
 import dataclasses
+from collections.abc import Sequence
 from typing import Any
 
 import pydantic
 from upath import UPath
 
 import dlmjax
+from dlmjax.core.credentials import without_credentials
 from dlmjax.core.errors import UsageError
-from dlmjax.core.paths import read_json, write_json
+from dlmjax.core.paths import is_local, read_json, write_json
 from dlmjax.core.patterns import Pattern
 from dlmjax.data.corpora import Precedent
 from dlmjax.data.order import Order
@@ -20,7 +22,7 @@ from dlmjax.storage.migrations import with_description
 
 FORMAT_VERSION = 4
 
-_OWN_FILES = ("config.json", "tokenizer.json", "tokenizer_config.json", "metrics.jsonl", "checkpoints")
+_OWN_FILES = ("config.json", "tokenizer.json", "tokenizer_config.json", "metrics.jsonl", "checkpoints", "frozen")
 # Stands in for run.json while a new run's files are being written.
 _CLAIM = ".dlmjax-starting"
 
@@ -44,11 +46,11 @@ class OwnPart:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Base:
-    """Where the frozen weights of a LoRA run are. The first three are tried in turn."""
+    """Where the frozen weights of a LoRA run came from. Unless it has a copy, the first three are tried in turn."""
 
     folder: str
-    relative: str | None
-    """From the workdir, in case the two were moved together."""
+    relative: str | None = None
+    """From the workdir, in case the two were moved together. Only format 3, which kept no copy, recorded it."""
     hub_id: str | None
     step: int | None
     weights: str
@@ -116,6 +118,15 @@ class RunRecord:
     """The `READER_VERSION` that the run began with."""
     base: Base | None = None
     """Set if checkpoints hold adapters, and not all the weights. Formats 1 and 2 always held all."""
+    kept: tuple[int, ...] = ()
+    """The checkpoints that were to stay under the configs which the run had before this one."""
+
+    def lasting_steps(self, saved: Sequence[int]) -> tuple[int, ...]:
+        """Returns those of the saved steps that no later config may delete: a finished model, or one kept for good."""
+        policy = self.config["checkpoint"]
+        every = policy.get("keep_every") if policy["keep"] else 1
+        marked = {*self.kept, self.config["train"]["steps"]}
+        return tuple(step for step in saved if step in marked or (every and step % every == 0))
 
     @property
     def pattern(self) -> Pattern:
@@ -141,8 +152,9 @@ def is_workdir(path: UPath) -> bool:
 def check_location(path: UPath) -> None:
     if path.protocol not in ("", "gs"):
         raise UsageError(f"Checkpoints cannot be written to {path}. A workdir must be local or on gs://.")
-    if "[" in str(path):  # Orbax would read it as a glob, and write checkpoints that cannot be restored.
-        raise UsageError(f"The workdir's path, {path}, has a '[', which breaks Orbax checkpoints. Choose another.")
+    for character in "[\\":  # Orbax reads a glob or a separator, and writes checkpoints that cannot be restored.
+        if character in str(path) or (is_local(path) and character in str(path.resolve())):
+            raise UsageError(f"The path {path} has a '{character}', which breaks Orbax checkpoints. Choose another.")
     if path.is_file():
         raise UsageError(f"The workdir {path} is a file. Give a folder.")
 
@@ -170,9 +182,12 @@ def write_record(path: UPath, record: RunRecord, tokenizer: Tokenizer, is_new: b
     if is_new:
         (path / _CLAIM).write_bytes(b"")
         tokenizer.save(path)
-    fields = stored_fields(record)
-    write_json(path / "config.json", fields.pop("config"))
-    write_json(path / "run.json", {"format_version": FORMAT_VERSION, "dlmjax": dlmjax.__version__, **fields})
+    fields = without_credentials(stored_fields(record))
+    files = {"config.json": fields.pop("config")}
+    files["run.json"] = {"format_version": FORMAT_VERSION, "dlmjax": dlmjax.__version__, **fields}
+    # An old config says which checkpoints stay until run.json lists them. A new run has none, and run.json ends it.
+    for name in files if is_new else reversed(files):
+        write_json(path / name, files[name])
     (path / _CLAIM).unlink(missing_ok=True)
 
 

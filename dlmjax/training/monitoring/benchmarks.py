@@ -47,7 +47,8 @@ def run_benchmarks(run: Run, state: TrainState, step: int, say: Callable[[str], 
     """Gives what `dlmjax eval` gives with `--tasks` or `--measures`, and `--limit`."""
     settings = run.settings.eval
     model = run.model(run.decoded_params(state), step)
-    data = HeldOut(model.as_stored(), run_records=run.own.valid or (None if run.settings.data.valid else run.own.data))
+    records = run.own.valid or (None if run.settings.data.valid else run.own.data)
+    data = HeldOut(model.as_stored(), run_records=records, is_own_run=True)
     asked = {
         "tasks": settings.model_dump(include={"tasks", "data_dir", "allow_code", "fewshot"}),
         "measures": {"metrics": settings.measures},

@@ -64,10 +64,6 @@ def introduce(run: Run, terminal: Terminal, cluster: AbstractMesh | None = None)
     if model.lora:
         adapters = count_params(model) - count_params(without_adapters(model))
         terminal.say(f"LoRA trains {adapters:,} of those parameters, and freezes the rest.")
-    base = run.record.base
-    if base and not base.hub_id:
-        kept = base.folder if base.step is None else f"step {base.step} of {base.folder}"
-        terminal.say(f"Checkpoints hold the adapters alone, so keep {kept}.")
 
 
 def _own_devices(count: int) -> str:

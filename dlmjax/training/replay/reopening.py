@@ -12,6 +12,7 @@ from dlmjax.data.corpora import Corpora, Report, find_sources, open_corpora, row
 from dlmjax.data.labels import read_labels
 from dlmjax.data.scratch import scratch_caches
 from dlmjax.data.selection import reopen_selection
+from dlmjax.data.tasks.names import refuse_unnamed_tasks
 from dlmjax.data.tokenizer import Tokenizer
 from dlmjax.storage.workdir.record import RunRecord
 
@@ -28,6 +29,7 @@ def reopened_corpora(
     data = settings.data
     if not data.train:
         raise UsageError(f"{workdir} was trained on data in memory, and has no record of its tokens. Resume it once.")
+    refuse_unnamed_tasks([*data.train, *data.valid], workdir)
     sources = find_sources(data, report, reader=record.reader)
     labels = read_labels(*sources, tokenizer) if record.model.classifier else None
     with scratch_caches() as scratch_for:

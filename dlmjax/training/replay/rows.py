@@ -6,9 +6,9 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
+from dlmjax.core.printing import printable
 from dlmjax.core.types import Batch, View
 from dlmjax.data.tokenizer import Tokenizer
-from dlmjax.display.console import printable
 
 _LEGEND = "A prefix ends at », a document ends at ¶, and ░ is a masked token."
 _ONE_LINE = str.maketrans({"\n": "↵", "\t": "⇥"})

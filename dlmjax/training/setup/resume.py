@@ -10,7 +10,9 @@ from dlmjax.config.first_release import released_preset
 from dlmjax.config.keys import Binds
 from dlmjax.config.parsing import flatten, nest, parse_settings, stored_settings, with_values, with_values_set
 from dlmjax.config.settings import Settings, all_keys
+from dlmjax.core.credentials import without_credentials
 from dlmjax.core.errors import UsageError
+from dlmjax.core.user_code import unnamed_files
 from dlmjax.storage.workdir.record import RunRecord
 from dlmjax.training.optimizer import make_schedule
 
@@ -49,7 +51,9 @@ def resumed_settings(workdir: UPath, record: RunRecord, now: Settings, report: C
     values = _values(now)
     kept = {key: value for key, value in _left_to_defaults(record, stored, now).items() if value != values[key]}
     now = with_values(now, kept)
-    refuse_changes(workdir, "another starting point", differences(began, _values(now, Binds.START)))
+    refuse_changes(
+        workdir, "another starting point", differences(*without_credentials([began, _values(now, Binds.START)]))
+    )
     if kept:
         listed = ", ".join(f"{key}={value} (now {values[key]})" for key, value in kept.items())
         report(f"Keeping this run's values over new defaults: {listed}. Set a key to change it.")
@@ -101,7 +105,9 @@ def _values(settings: Settings, binds: Binds | None = None) -> dict[str, Any]:
 
 def _left_to_defaults(record: RunRecord, stored: Settings, now: Settings) -> dict[str, Any]:
     """Returns the stored values of the keys that the user left to one and the same preset, then and now."""
-    values = _values(stored)
+    # Whatever a workdir says of its preset, it cannot choose code to run.
+    values = {key: value for key, value in _values(stored).items() if not unnamed_files(value)}
+    del values["eval.allow_code"]
     preset = now.provenance.get("preset")
     then = record.provenance
     if not then:  # The first release recorded nothing, but what its presets gave is known.

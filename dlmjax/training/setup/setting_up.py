@@ -12,6 +12,7 @@ from upath import UPath
 import dlmjax
 from dlmjax.config.parsing import flatten, stored_settings
 from dlmjax.config.settings import Settings
+from dlmjax.core.credentials import without_credentials
 from dlmjax.core.errors import UsageError
 from dlmjax.core.paths import as_path
 from dlmjax.data.corpora import Report, find_sources, open_corpora
@@ -25,7 +26,7 @@ from dlmjax.parallel import hosts
 from dlmjax.processes import Process
 from dlmjax.processes.choice import Absent
 from dlmjax.storage.finding import FindModel, shared_model
-from dlmjax.storage.lora_base import inherited_base, refer_to
+from dlmjax.storage.lora_base import refer_to
 from dlmjax.storage.stored_process import store_process
 from dlmjax.storage.workdir.checkpoints import saved_steps
 from dlmjax.storage.workdir.record import RunRecord, check_unused, is_workdir, read_record
@@ -169,16 +170,17 @@ def set_up(settings: Settings, workdir: UPath, report: Report, own: Own = _NONE_
 
     if start.inherited:
         settings = model_choice.with_model_keys(settings, program.model)
-    base = inherited_base(origin.record, origin.workdir, workdir) if origin else None
+    base = origin.record.base if origin else None
     if start.source and settings.init_from:
-        base = refer_to(settings.init_from, start.source, program.model, workdir)
+        base = refer_to(settings.init_from, start.source, program.model)
     record = RunRecord(
-        config=settings.model_dump(mode="json"),
+        config=without_credentials(settings.model_dump(mode="json")),
         model=program.model,
         description=describe_model(settings, pattern, process, corpora, origin, start),
         own=parts,
         reader=precedent.reader,
         base=base,
+        kept=stored.lasting_steps(saved_steps(workdir)) if stored else (),
         tokenizer=tokenizer.fingerprint,
         data=corpora.fingerprint,
         validation=tuple(store_selection(selection, workdir) for selection in corpora.held_out),
