@@ -1,6 +1,6 @@
 """Lets the manual and the notebooks run as they are written, without their minutes of training."""
 
-from dlmjax.training import trainer
+from dlmjax.training import loop, trainer
 
 STEPS = 8
 
@@ -21,3 +21,4 @@ def shorten_training():
         return settings.model_copy(update=groups)
 
     trainer.parse_settings = shortened
+    loop.check_signal = lambda run: None  # So short a run solves no problem.

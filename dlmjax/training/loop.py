@@ -19,11 +19,12 @@ from dlmjax.data.store import reading_threads
 from dlmjax.display.console import Terminal
 from dlmjax.display.curve import Curve, LiveCurve
 from dlmjax.evaluation.unigram import unigram_entropy
+from dlmjax.objectives.post_training import method_of
 from dlmjax.parallel import hosts
 from dlmjax.parallel.compile_cache import use_compile_cache
 from dlmjax.parallel.transfer import own_rows, put_own_rows
 from dlmjax.storage.lora_base import keep_frozen, weight_parts
-from dlmjax.storage.workdir.checkpoints import CheckpointWriter
+from dlmjax.storage.workdir.checkpoints import CheckpointWriter, read_progress
 from dlmjax.storage.workdir.lock import sole_trainer
 from dlmjax.storage.workdir.metrics import read_metrics
 from dlmjax.storage.workdir.record import write_record
@@ -39,6 +40,7 @@ from dlmjax.training.resources import check_state_fits
 from dlmjax.training.setup.inspection import check_for_leaks
 from dlmjax.training.setup.own import Own
 from dlmjax.training.setup.recovery import first_sound_state
+from dlmjax.training.setup.run import Run
 from dlmjax.training.setup.setting_up import set_up
 
 Callbacks = Sequence[Callable[[dict[str, Any]], Any]]
@@ -84,11 +86,14 @@ class Loop:
     def finish(self, callbacks: Callbacks) -> None:
         run = self.run
         if self.is_finished:
+            check_signal(run)
             with self._open_curve():
                 self._terminal.say(f"The run is already finished. Raise {run.settings.train.length_key} to extend it.")
             return
         entropy = hosts.from_leader(lambda: unigram_entropy(run.corpora.selections, run.tokenizer.vocab_size))
         self.take_steps(run.settings.train.steps, callbacks, is_shown=True)
+        if self.is_finished:
+            check_signal(run)
         if self.is_finished and self.validation and self.validation.summary:
             yardstick = f"; the corpus's unigram entropy is {entropy:.3f}" if run.process.has_bound else ""
             self._terminal.say(f"Finished with a {self.validation.summary}{yardstick}.")
@@ -299,6 +304,16 @@ class Loop:
             return Curve()
         logged = read_metrics(self.run.workdir / "metrics.jsonl") if self.step else []
         return LiveCurve(logged, self.step, self.run.settings.train.steps)
+
+
+def check_signal(run: Run) -> None:
+    """A finished post-training run that had nothing to learn from is no success."""
+    progress = read_progress(run.workdir, run.settings.train.steps) if method_of(run.program.objective) else {}
+    if progress.get("lacks_signal"):
+        raise UsageError(
+            f"The run in {run.workdir} learned nothing: no step had a gradient, or a group with unequal rewards. Check "
+            "the reward, or start from a model that solves some of the problems and not all."
+        )
 
 
 def _is_save_due(settings: Settings, step: int, minutes_unsaved: float) -> bool:

@@ -1,11 +1,9 @@
-"""Reward functions: the built-in ones, a user's, and a call that names the answer which made one fail."""
+"""Finds a reward function, binds its arguments by name, and names the answer that made it fail."""
 
-import decimal
 import functools
 import inspect
-import re
 import traceback
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -15,54 +13,41 @@ from dlmjax.core.errors import UsageError, first_line, suggestion
 from dlmjax.core.user_code import run_file
 from dlmjax.data.tasks import names
 from dlmjax.data.tasks.task import Task
-from dlmjax.evaluation.tasks.execution import passes
+from dlmjax.training.verifiers import number_match, run_python
 
 Reward = Callable[..., Any]
-"""Takes lists of prompts and answers, and of `references` if it names them. Returns a number for each answer."""
+"""Takes lists, by name: `prompts`, `answers` or `completions`, `references`, and any of the records' columns.
+
+It returns a number for each answer.
+"""
 
 OWN = "custom"
 """What a workdir records of a function that was given to `Trainer`."""
 
-_NUMBER = r"(?:(?<![\w)])-)?(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?"
-_MARKED_NUMBER = re.compile(rf"(?:####|\\boxed\{{)[\s\\$]*({_NUMBER})")
-_CODE_BLOCK = re.compile(r"```(?:python3?|py)?\n(.*?)```", re.DOTALL)
+_BUILT_IN: dict[str, Reward] = {"number": number_match, "run_python": run_python}
+_ARGUMENTS = ("prompts", "answers", "completions", "references")
 _SHOWN_CHARACTERS = 4000
 
 
-class Attempt(NamedTuple):
+class Problem(NamedTuple):
+    """What a reward is told of one record, in the record's own words."""
+
     prompt: str
-    answer: str
+    """Of a conversation, the last message."""
     reference: str
     """The data's own response, if it has one."""
+    columns: Mapping[str, Any] = {}
+    messages: Sequence[Mapping[str, Any]] = ()
+    place: str = ""
+
+
+class Attempt(NamedTuple):
+    problem: Problem
+    answer: str
 
 
 class Fault(Exception):
     """What was wrong with a reward's call."""
-
-
-def number_match(prompts: Sequence[str], answers: Sequence[str], references: Sequence[str]) -> list[bool]:
-    r"""Whether each answer's final number is its reference's, as in GSM8K.
-
-    That is the last one after `####` or in `\boxed{}`, or else the last of all.
-
-    >>> number_match([""] * 3, ["So 1,250.0 in all.", "#### 7 (not 1250)", "No idea"], ["2*625=1250\n#### 1250"] * 3)
-    [True, False, False]
-    """
-    wanted = list(map(_final_number, references))
-    if None in wanted:
-        raise ValueError("the record's response holds no number to match. Was it cut off, or left out?")
-    return [_final_number(answer) == number for answer, number in zip(answers, wanted, strict=True)]
-
-
-def run_python(prompts: Sequence[str], answers: Sequence[str], references: Sequence[str]) -> list[bool]:
-    """Whether each answer, or its first block of code, passes the tests that are its reference. It is no sandbox."""
-    if not all(map(str.strip, references)):
-        raise ValueError("the record has no response, which must hold the tests to run")
-    programs = (next(iter(_CODE_BLOCK.findall(answer)), answer) for answer in answers)
-    return passes([f"{program}\n\n{tests}" for program, tests in zip(programs, references, strict=True)])
-
-
-_BUILT_IN: dict[str, Reward] = {"number": number_match, "run_python": run_python}
 
 
 def find_reward(name: str | None, own: Reward | None) -> Reward | None:
@@ -85,12 +70,29 @@ def reads_references(reward: Reward) -> bool:
 
 
 def check_signature(reward: Any, name: str) -> None:
-    try:
-        inspect.signature(reward).bind([], [], **_keywords(reward, []))
-    except TypeError:
-        raise UsageError(
-            f"{name} must be a function of (prompts, answers) or of (prompts, answers, references); got {reward!r:.60}."
-        ) from None
+    if not (callable(reward) and {"answers", "completions"} & set(_meanings(reward, ()).values())):
+        raise UsageError(f"{name} must be a function of (prompts, answers), or of `completions`; got {reward!r:.60}.")
+
+
+def check_problems(reward: Reward, problems: Sequence[Problem]) -> None:
+    """Refuses a column that no record has, and a reference that a built-in reward cannot judge by."""
+    if reward in _BUILT_IN.values():
+        empty = [Attempt(problem, "") for problem in problems]
+        for index in np.flatnonzero(rewards_of(reward, empty, "Before the first step"))[:1]:
+            raise UsageError(
+                f"{problems[index].place}: an empty answer passes these tests, so any would be rewarded. Write them as "
+                "asserts, as test_ functions, as a TestCase, or as check(candidate)."
+            )
+        return
+    if set(_meanings(reward, ()).values()) <= set(_ARGUMENTS):
+        return
+    columns = {column for problem in problems for column in problem.columns}
+    parameters = inspect.signature(reward).parameters
+    for name, meaning in _meanings(reward, columns).items():
+        is_needed = name in parameters and parameters[name].default is inspect.Parameter.empty
+        if is_needed and meaning not in (*_ARGUMENTS, *columns):
+            choices = suggestion(name, [*_ARGUMENTS, *columns])
+            raise UsageError(f"The reward takes {name!r}, which is no column of the records. {choices}")
 
 
 def rewards_of(reward: Reward, attempts: Sequence[Attempt], when: str) -> np.ndarray:
@@ -112,9 +114,9 @@ def rewards_of(reward: Reward, attempts: Sequence[Attempt], when: str) -> np.nda
 
 
 def _call(reward: Reward, attempts: Sequence[Attempt]) -> list[Any]:
-    prompts, answers, references = map(list, zip(*attempts, strict=True))
+    arguments, keywords = _bound(reward, attempts)
     try:
-        values = reward(prompts, answers, **_keywords(reward, references))
+        values = reward(*arguments, **keywords)
         is_scalar = not hasattr(values, "__iter__") or getattr(values, "shape", None) == ()
         listed = None if is_scalar or isinstance(values, str | dict) else list(values)
     except (Exception, SystemExit) as error:
@@ -127,8 +129,53 @@ def _call(reward: Reward, attempts: Sequence[Attempt]) -> list[Any]:
     return listed
 
 
-def _keywords(reward: Reward, references: list[str]) -> dict[str, list[str]]:
-    return {"references": references} if reads_references(reward) else {}
+def _meanings(reward: Reward, columns: Collection[str]) -> dict[str, str]:
+    """Says what each parameter gets. The first two, if their names say nothing, get the prompts and the answers."""
+    parameters = inspect.signature(reward).parameters.values()
+    named = [one for one in parameters if one.kind not in (one.VAR_POSITIONAL, one.VAR_KEYWORD)]
+    meanings = {one.name: one.name for one in named}
+    first = [one.name for one in named[:2] if one.kind != one.KEYWORD_ONLY]
+    if any(one.kind == one.VAR_POSITIONAL for one in parameters):
+        first += ["*first", "*second"][len(first) :]
+    if len(first) == 2 and first[0] not in (*_ARGUMENTS, *columns) and "prompts" not in meanings:
+        meanings[first[0]] = "prompts"
+    if len(first) == 2 and first[1] not in _ARGUMENTS and meanings.keys().isdisjoint({"answers", "completions"}):
+        meanings[first[1]] = "answers"
+    if any(one.kind == one.VAR_KEYWORD for one in parameters):
+        taken = set(meanings.values()) | ({"completions"} if "answers" in meanings.values() else set())
+        meanings |= {name: name for name in ("prompts", "completions", *columns) if name not in {*taken, *meanings}}
+    return meanings
+
+
+def _bound(reward: Reward, attempts: Sequence[Attempt]) -> tuple[list[Any], dict[str, Any]]:
+    problems, answers = map(list, zip(*attempts, strict=True))
+    columns = dict.fromkeys(column for problem in problems for column in problem.columns)
+    meanings = _meanings(reward, columns)
+    values = {column: [problem.columns.get(column) for problem in problems] for column in columns}
+    values |= {"answers": answers, "references": [problem.reference for problem in problems]}
+    # TRL's rewards, which are known by `completions`, get a conversation as messages.
+    is_chat = ["completions" in meanings and bool(problem.messages) for problem in problems]
+    values["prompts"] = [
+        list(one.messages) if chat else one.prompt for one, chat in zip(problems, is_chat, strict=True)
+    ]
+    values["completions"] = [
+        [{"role": "assistant", "content": answer}] if chat else answer
+        for answer, chat in zip(answers, is_chat, strict=True)
+    ]
+    parameters = inspect.signature(reward).parameters
+    arguments, keywords = [], {}
+    for name, meaning in meanings.items():
+        parameter = parameters.get(name)
+        if meaning not in values and parameter and parameter.default is not parameter.empty:
+            continue
+        value = values.get(meaning, [None] * len(problems))
+        # A wrapper may pass on `*args` alone, so the prompts and the answers go by position where they can.
+        is_next = list(meanings).index(name) == len(arguments) and len(arguments) < 2
+        if is_next and (name.startswith("*") or (parameter and parameter.kind != parameter.KEYWORD_ONLY)):
+            arguments.append(value)
+        else:
+            keywords[name] = value
+    return arguments, keywords
 
 
 def _is_finite(value: Any) -> bool:
@@ -139,21 +186,17 @@ def _is_finite(value: Any) -> bool:
 
 
 def _stop(what: str, which: str, attempt: Attempt, when: str) -> UsageError:
+    place = f" ({attempt.problem.place})" if attempt.problem.place else ""
     return UsageError(
-        f"{when} the reward {what}. {which}:\n"
-        f"  prompt: {attempt.prompt[-_SHOWN_CHARACTERS:]!r}\n"
+        f"{when} the reward {what}. {which}{place}:\n"
+        f"  prompt: {attempt.problem.prompt[-_SHOWN_CHARACTERS:]!r}\n"
         f"  answer: {attempt.answer[:_SHOWN_CHARACTERS]!r}\n"
-        "The steps before it are saved. To go on with a mended reward, name this workdir as fork_from in a new one."
+        "Any steps before it are saved. To go on with a mended reward, name this workdir as fork_from in a new one."
     )
 
 
 def _checked(task: Task, prompts: Sequence[str], answers: Sequence[str]) -> list[bool]:
     return [bool(task.check(prompt, answer.strip())) for prompt, answer in zip(prompts, answers, strict=True)]
-
-
-def _final_number(text: str) -> decimal.Decimal | None:
-    found = _MARKED_NUMBER.findall(text) or re.findall(_NUMBER, text)
-    return decimal.Decimal(found[-1].replace(",", "")) if found else None
 
 
 def _from_file(name: str) -> Reward:

@@ -1,7 +1,7 @@
 """Samples a batch's answers on the mesh, and has them rewarded on the hosts."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -21,10 +21,13 @@ from dlmjax.parallel.transfer import fetch, largest_of_hosts, put_own_rows
 from dlmjax.sampling.canvas import Canvas
 from dlmjax.sampling.program import Program
 from dlmjax.sampling.rollouts import Answered, RowSampler
-from dlmjax.training.rewards import Attempt, Reward, rewards_of
+from dlmjax.training.rewards import Attempt, Problem, Reward, rewards_of
 from dlmjax.training.setup.rollout_plan import RolloutPlan
 from dlmjax.training.state import TrainState
 from dlmjax.training.step import StepProgram
+
+ProblemAt = Callable[[int], tuple[int, Problem]]
+"""Gives a row of the global batch its source's number and its record."""
 
 
 class Roller:
@@ -37,7 +40,9 @@ class Roller:
         self._own_rows = own_rows
         self._geometry = plan.sampler.geometry
 
-    def __call__(self, state: TrainState, batch: Batch, turn: int, when: str) -> tuple[Rollouts, float]:
+    def __call__(
+        self, state: TrainState, batch: Batch, problem_at: ProblemAt, turn: int, when: str
+    ) -> tuple[Rollouts, float]:
         """Also returns their FLOPs.
 
         `batch` has this host's rows. The noise follows from the seed and the `turn`. `when` opens an error.
@@ -54,29 +59,33 @@ class Roller:
         answered, prompt_lengths = _sample(*static, params, canvas, np.uint32(program.seed), np.int32(turn))
         rewards = np.zeros(answered.ends.shape, np.float32)
         if plan.rewards:
-            rewards = self._rewards(fetch(answered), self._whole(batch), when)
+            rewards = self._rewards(fetch(answered), fetch(prompt_lengths), problem_at, when)
         whole = NamedSharding(program.mesh, PartitionSpec())
         on_mesh = jax.make_array_from_callback(rewards.shape, whole, lambda index: rewards[index])
         sizes = fetch((prompt_lengths[:, None], answered.ends, answered.widths[:, None], answered.steps))
         flops = rollout_flops(program.model, plan.sampler.program, *sizes)
         return Rollouts(answered.tokens, answered.ends, answered.widths, on_mesh), flops
 
-    def _rewards(self, answered: Answered, batch: Batch, when: str) -> np.ndarray:
+    def _rewards(self, answered: Answered, prompt_lengths: np.ndarray, problem_at: ProblemAt, when: str) -> np.ndarray:
         """Each host rewards its share of the prompts, so all end with the same figures whatever the function does."""
         mesh = self._program.mesh
         hosts, host = (jax.process_count(), jax.process_index()) if mesh.is_multi_process else (1, 0)
-        sources = batch.extras.get("source", np.zeros(self._batch_size, int))
-        by_function: dict[int, tuple[Reward, list[int]]] = {}
-        for row in np.array_split(np.arange(self._batch_size), hosts)[host]:
-            function = self._plan.rewards[sources[row]]
-            by_function.setdefault(id(function), (function, []))[1].append(row)
+        by_function: dict[int, tuple[Reward, dict[int, Problem]]] = {}
+        for row in np.array_split(np.arange(self._batch_size), hosts)[host].tolist():
+            source, problem = problem_at(row)
+            function = self._plan.rewards[source]
+            by_function.setdefault(id(function), (function, {}))[1][row] = problem
 
         rewards = np.full(answered.ends.shape, -np.inf, np.float32)
         failure = None
         try:
-            for function, rows in by_function.values():
-                attempts = [attempt for row in rows for attempt in self._attempts(answered, batch, row)]
-                rewards[rows] = rewards_of(function, attempts, when).reshape(len(rows), -1)
+            for function, problems in by_function.values():
+                attempts = [
+                    Attempt(problem, answer)
+                    for row, problem in problems.items()
+                    for answer in self._answers(answered, row, prompt_lengths[row])
+                ]
+                rewards[list(problems)] = rewards_of(function, attempts, when).reshape(len(problems), -1)
         except UsageError as error:  # The other hosts must learn of it, as a save takes them all.
             failure = error
             rewards[:] = np.inf
@@ -86,19 +95,9 @@ class Roller:
             raise failure or UsageError(f"{when} the reward failed on another host, whose log has the answer.")
         return rewards
 
-    def _attempts(self, answered: Answered, batch: Batch, row: int) -> Sequence[Attempt]:
-        texts = self._plan.texts
-        length = int(batch.is_prompt[row].sum())
-        prompt, response = np.split(np.asarray(batch.tokens[row]), [length])
-        asked = texts.prompt(prompt)
-        reference = texts.answer(prompt, response)
-        answers = (
-            np.asarray(tokens[length:end]) for tokens, end in zip(answered.tokens[row], answered.ends[row], strict=True)
-        )
-        return [Attempt(asked, texts.answer(prompt, answer), reference) for answer in answers]
-
-    def _whole(self, batch: Batch) -> Batch:
-        return fetch(self._put(batch)) if self._program.mesh.is_multi_process else batch
+    def _answers(self, answered: Answered, row: int, start: int) -> list[str]:
+        group = zip(np.asarray(answered.tokens[row]), answered.ends[row], strict=True)
+        return [self._plan.texts.answer(tokens[:start], tokens[start:end]) for tokens, end in group]
 
     def _put(self, rows: Any) -> Any:
         return put_own_rows(rows, self._own_rows, self._batch_size, self._program.mesh)

@@ -254,6 +254,7 @@ def test_an_objective_with_a_users_estimator_takes_the_models_pattern_and_needs_
         ({"rollout.temperature": 0.0, "rollout.planner": "left_to_right"}, "all the same"),
         ({"rollout.planner": "confidense"}, "rollout group.*Did you mean confidence"),
         ({"model.dropout": 0.1}, "model.dropout=0"),
+        ({"init_from": None}, "would start from random weights"),
         ({"data.train": "builtin:grammar", "data.prefix.use_prompt": False}, "use_prompt=True"),
         ({"objective.name": "preference"}, "no field 'prompt' with 'chosen' with 'rejected'"),
         ({"objective.name": "preference", "data.train": "task:addition:digits=2:problems=50"}, "holds no preferences"),
@@ -265,6 +266,22 @@ def test_a_run_that_cannot_work_is_refused_before_it_starts(files, changes, mess
     with pytest.raises(UsageError, match=message):
         Trainer(reward_config(files, changes), tmp_path, quiet=True)
     assert not (tmp_path / "run.json").exists()
+
+
+def test_a_reward_gets_each_rows_own_columns_and_a_run_with_no_signal_fails(files, tmp_path):
+    records = [{"prompt": f"{n}+{n % 7}=", "total": n + n % 7} for n in range(60)]
+    config = reward_config(files, {"rollout.reward": None, "eval.every": 6})
+    seen = []
+
+    def reward(completions, prompts, total, **others):
+        seen.extend(zip(prompts, total, strict=True))
+        return [0] * len(completions)
+
+    for _ in range(2):  # A finished run says so again.
+        with pytest.raises(UsageError, match="learned nothing"):
+            dlmjax.train(config, tmp_path, data=records, reward=reward, quiet=True)
+    assert len(set(seen)) > 24  # Those of three batches, and the held-out ones.
+    assert set(seen) <= {tuple(record.values()) for record in records}
 
 
 def test_a_dry_run_checks_the_reward_and_a_reward_needs_an_objective_that_reads_it(files, tmp_path):

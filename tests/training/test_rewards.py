@@ -1,18 +1,34 @@
 """The built-in rewards, a user's, and what a faulty one is told."""
 
+import functools
 import sys
 
 import numpy as np
 import pytest
 
 from dlmjax import UsageError
+from dlmjax.config.settings import DataSettings
+from dlmjax.core.paths import as_path
 from dlmjax.data.chat import ChatFormat
-from dlmjax.data.tokenizer_specs import byte_tokenizer
-from dlmjax.training.rewards import Attempt, check_signature, find_reward, number_match, rewards_of, task_reward
-from dlmjax.training.setup.rollout_plan import Texts
+from dlmjax.data.corpora import find_sources, open_corpora
+from dlmjax.data.tokenizer_specs import byte_tokenizer, make_tokenizer
+from dlmjax.training.problems import Texts, read_problems
+from dlmjax.training.rewards import (
+    Attempt,
+    Problem,
+    check_problems,
+    check_signature,
+    find_reward,
+    rewards_of,
+    task_reward,
+)
+from dlmjax.training.verifiers import number_match, run_python
 from tests.helpers import EOS
 
-ATTEMPTS = [Attempt("1+1=", "2", "2"), Attempt("1+2=", "four", "3"), Attempt("2+2=", " 04 ", "4")]
+ATTEMPTS = [
+    Attempt(Problem(*problem), answer)
+    for *problem, answer in [("1+1=", "2", "2"), ("1+2=", "3", "four"), ("2+2=", "4", " 04 ")]
+]
 
 
 @pytest.mark.parametrize(
@@ -21,14 +37,25 @@ ATTEMPTS = [Attempt("1+1=", "2", "2"), Attempt("1+2=", "four", "3"), Attempt("2+
         ("She pays $1,200.00.", "600*2=1200\n#### 1,200", True),
         (r"\boxed{18}, after 2 steps", "#### 18", True),
         ("It is 18, or maybe 19", "#### 18", False),
-        ("so 20-18", "18", True),
+        ("so 20-18", "18", False),
         ("it falls to -18", "18", False),
-        ("the values 1,2", "2", True),
+        (r"\boxed{\frac{7}{2}}", r"\boxed{\frac{1}{2}}", False),
+        ("2", "1/2", False),
+        ("0.5", ".5", True),
+        ("0.5", r"\frac{1}{2}", True),
+        ("5", "\N{MINUS SIGN}5", False),
+        ("-5", "\N{MINUS SIGN}5", True),
+        (r"\boxed{10}", r"\boxed{10{,}000}", False),
+        ("10000", r"\boxed{10{,}000}", True),
+        ("2", r"\sqrt{4}", True),
+        ("1e3", "1", False),
+        ("1e3", "1000", True),
+        ("3 1/2", "3.5", True),
         ("", "0", False),
     ],
 )
 def test_the_final_numbers_are_compared(answer, reference, is_right):
-    assert number_match([""], [answer], [reference]) == [is_right]
+    assert number_match([answer], [reference]) == [is_right]
 
 
 def test_a_tasks_checker_is_a_reward():
@@ -37,12 +64,102 @@ def test_a_tasks_checker_is_a_reward():
 
 def test_only_run_python_runs_an_answer(tmp_path):
     answer = f"Here:\n```python\nopen({str(tmp_path / 'ran')!r}, 'w')\ndef double(x): return 2 * x\n```"
-    attempts = [Attempt("1,2>3=", answer, f"assert double(2) == {value}") for value in (4, 5)]
+    attempts = [Attempt(Problem("1,2>3=", f"assert double(2) == {value}"), answer) for value in (4, 5)]
     for reward in (find_reward("number", None), task_reward("task:countdown")):
         rewards_of(reward, attempts, "Now")
     assert not (tmp_path / "ran").exists()
     assert rewards_of(find_reward("run_python", None), attempts, "Now").tolist() == [1, 0]
     assert (tmp_path / "ran").exists()
+
+
+@pytest.mark.parametrize(
+    "tests",
+    [
+        "assert double(2) == 4",
+        "def check(candidate): assert candidate(2) == 4",
+        "def check(value): assert value == 4\ncheck(double(2))",
+        "def test_double(): assert double(2) == 4",
+        "class TestDouble:\n  def test_two(self): assert double(2) == 4",
+        "if __name__ == '__main__':\n  assert double(2) == 4",
+        "from unittest import *\nclass A(TestCase):\n  def test(self): self.assertEqual(double(2), 4)\nmain()",
+    ],
+)
+def test_each_usual_kind_of_test_is_run(tests):
+    right = "def double(x): return 2 * x\nif __name__ == '__main__': input()"
+    assert run_python([""] * 3, [right, "def double(x): return 3", ""], [tests] * 3) == [True, False, False]
+
+
+def test_an_answer_may_go_on_from_the_prompts_code():
+    prompt = 'def double(x):\n    """Twice x."""\n'
+    answers = [
+        "    return 2 * x",
+        "```python\ndef double(x): return x + x\ndef other(): pass\n```",
+        "    return x",
+        " ",
+    ]
+    tests = "def check(candidate): assert candidate(2) == 4"
+    assert run_python([prompt] * 4, answers, [tests] * 4) == [True, True, False, False]
+
+
+def test_a_reference_that_cannot_judge_and_a_missing_column_are_refused_by_name():
+    problems = [
+        Problem("", "assert f(1)", {"solution": 1}, place="line 1"),
+        Problem("", "def helper(): f()", place="line 2"),
+    ]
+    with pytest.raises(UsageError, match="line 2: an empty answer passes"):
+        check_problems(run_python, problems)
+    with pytest.raises(UsageError, match=r"holds no number.*\(line 2\)"):
+        check_problems(number_match, [Problem("", "#### 1"), problems[1]])
+    with pytest.raises(UsageError, match=r"takes 'solutions'.*Did you mean solution"):
+        check_problems(lambda completions, solutions: [], problems)
+
+
+@pytest.mark.heavy
+def test_a_reward_gets_references_that_the_tokenizer_would_respell(tmp_path):
+    answers = ["3.5", "-4", "1,250", "Ünï"]
+    records = [{"prompt": f"Q{index}: what is 1+1?", "response": answer} for index, answer in enumerate(answers)]
+    data, tokenizer = DataSettings(seq_len=32), make_tokenizer("distilbert/distilbert-base-uncased")
+    sources = find_sources(data, print, records[:3], records[3:])
+    corpora = open_corpora(data, *sources, tokenizer, as_path(tmp_path), print)
+    (train,), (valid,) = read_problems(*sources, corpora, 0.0, Texts(tokenizer, (), None, ("", "")))
+    assert [{"prompt": one.prompt, "response": one.reference} for one in (*train, *valid)] == records
+
+
+def passed_on(function):
+    return lambda *arguments, **keywords: function(*arguments)
+
+
+@pytest.mark.parametrize(
+    "reward",
+    [
+        lambda p, a: (p, a, ["s"]),
+        lambda answers, prompts, solution: (prompts, answers, solution),
+        lambda questions, answers, *, solution, scale=1: (questions, answers, solution * scale),
+        lambda completions, solution, **others: (others["prompts"], completions, solution),
+        lambda solution, completions, **others: (others["prompts"], completions, solution),
+        lambda prompts, outputs, /, **others: (prompts, outputs, others["solution"]),
+        functools.partial(lambda first, p, a, references: (p, a, references), 0),
+        passed_on(lambda p, a: (p, a, ["s"])),
+    ],
+)
+def test_arguments_are_bound_by_name(reward):
+    @functools.wraps(reward)
+    def checked(*arguments, **keywords):
+        return [reward(*arguments, **keywords) == (["p"], ["a"], ["s"])]
+
+    check_signature(checked, "It")
+    assert rewards_of(checked, [Attempt(Problem("p", "s", {"solution": "s"}), "a")], "Now").tolist() == [1]
+
+
+def test_a_reward_written_for_trl_gets_a_conversation_as_messages():
+    turns = [{"role": "user", "content": "p"}]
+    attempts = [Attempt(Problem("p", "", messages=turns), "a")]
+
+    def trl(prompts, completions, **others):
+        return [(prompts, completions) == ([turns], [[{"role": "assistant", "content": "a"}]])]
+
+    assert rewards_of(trl, attempts, "Now").tolist() == [1]
+    assert rewards_of(lambda prompts, answers: [prompts + answers == ["p", "a"]], attempts, "Now").tolist() == [1]
 
 
 @pytest.mark.parametrize(

@@ -49,25 +49,27 @@ class HeldOutTerms:
             reward = run.valid_rewards[index] if run.valid_rewards else None
             if self._method and self._method.reads_rejected and isinstance(rows, PreferenceRows):
                 size = self._batch_size // run.program.microbatches
-                for turn, (batch, count) in enumerate(self._batches(rows.with_rejected(), size)):
+                for turn, (batch, count, _) in enumerate(self._batches(rows.with_rejected(), size)):
                     is_row = np.arange(size)[:, None] < count
                     batch = put_whole_rows(batch._replace(segments=batch.segments * is_row), run.program.mesh)
                     yield fetch(self._terms(state, batch, np.int32(turn))), count
             elif run.rollouts and reward and isinstance(rows, DocumentRows | PreferenceRows):
                 size = self._batch_size
                 roll = Roller(run.rollouts.for_rows(rows, reward), run.program, size, np.arange(size))
-                for turn, (batch, count) in enumerate(self._batches(rows, size)):
-                    rollouts, _ = roll(state, batch, _FIRST_TURN - turn, f"In the validation of step {step}")
+                for turn, (batch, count, indices) in enumerate(self._batches(rows, size)):
+                    problems = [(0, run.valid_problems[index][row]) for row in indices]
+                    when = f"In the validation of step {step}"
+                    rollouts, _ = roll(state, batch, problems.__getitem__, _FIRST_TURN - turn, when)
                     yield {"reward": fetch(rollouts.rewards)[:count].mean()}, count
 
-    def _batches(self, rows: Rows, size: int) -> Iterator[tuple[Batch, int]]:
-        """The last row is repeated to fill the last batch."""
+    def _batches(self, rows: Rows, size: int) -> Iterator[tuple[Batch, int, list[int]]]:
+        """Yields each with its count of rows and their indices. The last row is repeated to fill the last batch."""
         count = min(len(rows), -(-self._run.settings.eval.rows // len(self._run.corpora.held_out_rows)))
         split = functools.partial(PrefixSampler("prompt").split, rng=np.random.default_rng(0))
         for first in range(0, count, size):
             indices = np.minimum(np.arange(first, first + size), count - 1) * len(rows) // count
             batch = jax.tree.map(lambda *leaves: np.stack(leaves), *(split(rows[int(index)]) for index in indices))
-            yield batch, min(size, count - first)
+            yield batch, min(size, count - first), indices.tolist()
 
     @functools.cached_property
     def _terms(self) -> Any:

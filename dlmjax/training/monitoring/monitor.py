@@ -71,12 +71,14 @@ class Monitor:
         earlier = Progress.restored(read_progress(run.workdir, run.first_step) if run.is_resumed else {})
         self._window = earlier.window
         self._began_at = time.perf_counter() - earlier.wall_seconds
+        self._lacks_signal = earlier.lacks_signal if run.is_resumed else True
         self.skipped_in_a_row = 0
 
     @property
     def progress(self) -> dict[str, Any]:
         """What a checkpoint keeps for the lines after it."""
-        return Progress(window=self._window, wall_seconds=time.perf_counter() - self._began_at).model_dump()
+        seconds = time.perf_counter() - self._began_at
+        return Progress(window=self._window, wall_seconds=seconds, lacks_signal=self._lacks_signal).model_dump()
 
     def is_logged(self, step: int) -> bool:
         train = self._settings.train
@@ -112,6 +114,8 @@ class Monitor:
         by_source = metrics.pop(source_losses.LOSSES, ()), metrics.pop(source_losses.TOKENS, ())
         if not self.skipped_in_a_row:  # Such a step is told of below, and would leave no mean to give.
             self._window.add_step(step, metrics)
+            # The fraction is a sum of floats. Where it is 1, the KL term may still give a gradient.
+            self._lacks_signal &= metrics.get("no_signal_share", 0) > 1 - 1e-5 or not metrics["grad_norm"]
             for name, nats, tokens in zip(self._names, *by_source, strict=False):
                 self._window.add_source(name, nats, tokens)
         self.latest = {"step": step, **metrics}

@@ -53,6 +53,8 @@ class Window(pydantic.BaseModel):
 class Progress(pydantic.BaseModel):
     window: Window = Window()
     wall_seconds: float = 0.0
+    lacks_signal: bool = False
+    """Whether no step so far has had anything to learn from."""
 
     @classmethod
     def restored(cls, stored: Mapping[str, Any]) -> "Progress":

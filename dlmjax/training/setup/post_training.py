@@ -37,7 +37,7 @@ def with_reading_keys(settings: Settings, objective: Objective, own: Own) -> Set
     return with_values_set(settings, values) if values else settings
 
 
-def check_method(settings: Settings, objective: Objective, own: Own, report: Report) -> None:
+def check_method(settings: Settings, objective: Objective, own: Own, report: Report, is_new: bool) -> None:
     method = method_of(objective)
     if not (method and method.sampling) and settings.rollout != RolloutSettings():
         report(f"Note: the {settings.objective.name} objective samples nothing, and does not read the rollout keys.")
@@ -47,8 +47,8 @@ def check_method(settings: Settings, objective: Objective, own: Own, report: Rep
         raise UsageError("Post-training compares the model with frozen copies, which needs model.dropout=0. Set it so.")
     if (method.sampling or method.reads_rejected) and not settings.data.prefix.use_prompt:
         raise UsageError("This objective tells prompts from answers. Set data.prefix.use_prompt=True.")
-    if not (settings.init_from or settings.fork_from or own.network):
-        report("Warning: post-training starts here from random weights. Name a trained model in init_from.")
+    if is_new and not (settings.init_from or settings.fork_from or own.network):
+        raise UsageError("Post-training would start from random weights. Name a trained model in init_from.")
 
 
 def starting_pattern(objective: Objective, origin: Origin | None, source: StoredModel | None) -> Pattern | None:

@@ -1,45 +1,18 @@
 """Settles how a run's rollouts are sampled, read as text and rewarded."""
 
 import dataclasses
-import itertools
 from collections.abc import Sequence
 from typing import Any
-
-import numpy as np
 
 from dlmjax.config.settings import Settings
 from dlmjax.core.errors import UsageError
 from dlmjax.data.chat import TRAINING_DATE, ChatFormat
-from dlmjax.data.tokenizer import Tokenizer
 from dlmjax.inference.language_model import LanguageModel
 from dlmjax.objectives.post_training import Sampling
 from dlmjax.processes.token_loop import TokenLoop
 from dlmjax.sampling.rollouts import RowSampler
+from dlmjax.training.problems import Texts
 from dlmjax.training.rewards import Reward
-
-
-@dataclasses.dataclass(frozen=True)
-class Texts:
-    """Turns rows into what a reward reads."""
-
-    tokenizer: Tokenizer
-    end_ids: tuple[int, ...]
-    slack_id: int | None
-    around_message: tuple[str, str]
-    """What a chat template puts before a user's message, and after it."""
-
-    def prompt(self, ids: np.ndarray) -> str:
-        """One message comes without the template, and a longer conversation as the model sees it."""
-        text = self.tokenizer.decode(ids.tolist())
-        before, after = self.around_message
-        if not (text.startswith(before) and text.endswith(after)):
-            return text
-        message = text[len(before) : len(text) - len(after)]
-        return text if after.strip() and after.rstrip() in message else message
-
-    def answer(self, prompt: np.ndarray, ids: np.ndarray) -> str:
-        words = itertools.takewhile(lambda token: token not in self.end_ids, ids.tolist())
-        return self.tokenizer.decode_after(prompt.tolist(), [token for token in words if token != self.slack_id])
 
 
 @dataclasses.dataclass(frozen=True)
@@ -76,7 +49,8 @@ def plan_rollouts(
         raise UsageError(f"In the config's rollout group: {error}") from None
     if sampling.group_size > 1 and not options.temperature and not program.planner.is_random:
         raise UsageError("With rollout.temperature=0 a group's answers are all the same, and teach nothing. Raise it.")
-    around_message = chat.around_message() if chat else ("", "")
+    is_chat = chat or model.prompt_format == "chat"
+    around_message = ChatFormat(tokenizer, TRAINING_DATE).around_message() if is_chat else ("", "")
     return RolloutPlan(
         sampling, sampler, Texts(tokenizer, program.end_ids, model.config.slack_id, around_message), rewards
     )

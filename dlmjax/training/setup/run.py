@@ -24,7 +24,7 @@ from dlmjax.processes import Process
 from dlmjax.storage.finding import describe_run
 from dlmjax.storage.stored_model import StoredModel
 from dlmjax.storage.workdir.record import RunRecord
-from dlmjax.training.rewards import Reward
+from dlmjax.training.rewards import Problem, Reward
 from dlmjax.training.setup.origin import Origin
 from dlmjax.training.setup.own import Own
 from dlmjax.training.setup.rollout_plan import RolloutPlan
@@ -50,6 +50,9 @@ class Run:
     rollouts: RolloutPlan | None = None
     valid_rewards: Sequence[Reward | None] = ()
     """For each source of validation data."""
+    problems: Sequence[Sequence[Problem]] = ()
+    """What a reward is told of each row of each source."""
+    valid_problems: Sequence[Sequence[Problem]] = ()
 
     @property
     def first_step(self) -> int:

@@ -32,6 +32,8 @@ from dlmjax.storage.workdir.checkpoints import saved_steps
 from dlmjax.storage.workdir.record import RunRecord, check_unused, is_workdir, read_record
 from dlmjax.storage.workdir.sharing import check_shared
 from dlmjax.storage.workdir.wandb_run import check_installed
+from dlmjax.training.problems import read_problems
+from dlmjax.training.rewards import check_problems
 from dlmjax.training.setup import build, model_choice, post_training, resume
 from dlmjax.training.setup.budget import with_steps
 from dlmjax.training.setup.describing import describe_model, hub_config_of
@@ -91,7 +93,7 @@ def set_up(settings: Settings, workdir: UPath, report: Report, own: Own = _NONE_
     hosts.require_every_device(mesh)
     objective = build_objective(settings.objective)
     process = expected_process(objective, stored)
-    post_training.check_method(settings, objective, own, report)
+    post_training.check_method(settings, objective, own, report, is_new=not stored)
     prefixes = PrefixSampler(**settings.data.prefix.model_dump())
     check_shared(workdir)
     hosts.require_same({"the workdir's checkpoints": saved_steps(workdir)} if hosts.count() > 1 else {})
@@ -200,7 +202,14 @@ def set_up(settings: Settings, workdir: UPath, report: Report, own: Own = _NONE_
     if method is None or method.sampling is None:
         return run
     rollouts = plan_rollouts(settings, method.sampling, run.model({}, 0), corpora.train, rewards)
-    return dataclasses.replace(run, rollouts=rollouts, valid_rewards=valid_rewards)
+    run = dataclasses.replace(run, rollouts=rollouts, valid_rewards=valid_rewards)
+    if not rewards:
+        return run
+    problems, valid_problems = read_problems(*find(lambda line: None), corpora, settings.data.holdout, rollouts.texts)
+    if not stored:
+        checked = zip([*rewards, *valid_rewards], [*problems, *valid_problems], strict=False)
+        hosts.from_leader(lambda: [check_problems(reward, own) for reward, own in checked if reward], patient=True)
+    return dataclasses.replace(run, problems=problems, valid_problems=valid_problems)
 
 
 def _check_process(workdir: UPath, stored: RunRecord, process: Process) -> None:
