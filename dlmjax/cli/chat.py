@@ -14,7 +14,7 @@ from dlmjax.cli.decoding import add_continuous_arguments, add_decoding_arguments
 from dlmjax.core.errors import UsageError
 
 if TYPE_CHECKING:
-    from dlmjax.data.chat import Message
+    from dlmjax.data.messages import Message
     from dlmjax.inference.language_model import LanguageModel
     from dlmjax.sampling import Sample
 

@@ -61,14 +61,16 @@ def run(args: argparse.Namespace) -> None:
         terminal.say(line)
     if manifest.documents:
         terminal.say(describe_example(*first_document(folder, manifest), tokenizer))
-    if manifest.skipped:
-        terminal.say(manifest.skipped_note)
+    for note in manifest.notes:
+        terminal.say(note)
     if args.json:
         print_json(
             {
                 "documents": manifest.documents,
                 "tokens": manifest.tokens,
                 "skipped": manifest.skipped,
+                "left_out": manifest.left_out,
+                "unknown_tokens": manifest.unknown,
                 "vocab_size": tokenizer.vocab_size,
                 "shard": shard,
                 "shards": shards,

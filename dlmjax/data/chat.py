@@ -1,117 +1,85 @@
-"""Renders conversations with a tokenizer's chat template, in Jinja's sandbox."""
+"""Turns conversations into tokens, and checks that all they say has reached those."""
 
 import bisect
+import collections
 import datetime
+import functools
 import json
-import math
+import os
 import re
-from collections.abc import Mapping, Sequence
-from typing import Any, NoReturn
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
-import jinja2
-import jinja2.sandbox
+import numpy as np
 
 from dlmjax.core.errors import UsageError
-from dlmjax.data.text import BadRecord
+from dlmjax.data.messages import END_THINK, THINK, Message, Tool, untagged
+from dlmjax.data.template import ChatTemplate
 from dlmjax.data.tokenizer import Tokenizer
-
-Message = Mapping[str, str]
-
-PLAIN_TEMPLATE = (
-    "{% for message in messages %}{{ message.role | capitalize }}: {{ message.content }}{{ '\\n' }}{% endfor %}"
-    "{% if add_generation_prompt %}Assistant:{% endif %}"
-)
-"""For a tokenizer that has no template of its own."""
-
-# Put inside a special token that a user spelt out, so that only the template's own become special ids.
-_BREAK = "\U0010fffd"
-# Put before a message, to find it in a template's output.
-_MARK = "\U0010fffc"
-_UNREAD_FIELDS = ("tool_calls", "reasoning_content")
-_ROLES = {
-    "system": "system",
-    **dict.fromkeys(("user", "human"), "user"),
-    **dict.fromkeys(("assistant", "gpt", "chatgpt", "bing", "bard", "bot", "model"), "assistant"),
-}
-_GENERATION_TAG = re.compile(r"(\{%-?\s*)(end)?generation(\s*-?%\})")
 
 TRAINING_DATE = datetime.datetime(2024, 7, 26)
 """What a template takes for today in stored tokens, which must be the same on whatever day they are prepared."""
+
+# Put inside a marker that a message spells out, so that only the template's own become its token.
+_BREAK = "\U0010fffd"
+# Put around a turn's number before its text, to find that in a template's output.
+_MARK = "\U0010fffc"
+_MARKED_NUMBER = re.compile(rf"{_MARK}(\d+){_MARK}")
+_BRACKETED = re.compile(r"<[^<>\s]*[a-zA-Z][^<>\s]*>|\[/?[A-Z_]+\]")
+_LONG_CHAT = 16
+"""From so many turns on, an example reuses the tokens of the one before it."""
+_FIX = "Change the record, or use a tokenizer with another template."
+
+
+class Example(NamedTuple):
+    """The tokens of some turns, and of each answer to them."""
+
+    turns: Sequence[Message]
+    tools: Sequence[Tool]
+    prompt: np.ndarray
+    responses: list[np.ndarray]
+    """Each ends with the template's end-of-turn token, unless that is EOS, which every document gets."""
+    starts: dict[int, int]
+    """Where each turn's text starts in the prompt. It is empty for a short chat, or if the template rewrites texts."""
+
+    @property
+    def user_starts(self) -> list[int]:
+        """Leaving out the tokens from the first of these to another keeps the system turn and a whole header."""
+        starts = [self.starts.get(index, -1) for index, turn in enumerate(self.turns) if turn["role"] == "user"]
+        return starts if len(starts) > 1 and -1 not in starts else []
 
 
 class ChatFormat:
     def __init__(self, tokenizer: Tokenizer, today: datetime.datetime | None = None) -> None:
         self._tokenizer = tokenizer
-        spellings = sorted(tokenizer.special_ids, key=len, reverse=True)
-        self._special = re.compile(f"({'|'.join(map(re.escape, spellings))})")
-        self._special_start = re.compile(f"(?={self._special.pattern}).", re.DOTALL)
-        sandbox = jinja2.sandbox.ImmutableSandboxedEnvironment(
-            trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
-        )
-        sandbox.filters["tojson"] = lambda value, **options: json.dumps(value, **{"ensure_ascii": False, **options})
-        helpers = {"raise_exception": _refuse, "strftime_now": (today or datetime.datetime.now()).strftime}
-        # transformers' generation tags only mark text, so they become a block that does nothing.
-        source = _GENERATION_TAG.sub(
-            lambda tag: f"{tag[1]}{'endif' if tag[2] else 'if true'}{tag[3]}", tokenizer.chat_template or PLAIN_TEMPLATE
-        )
-        try:
-            self._template = sandbox.from_string(source, {**tokenizer.named_tokens, **helpers})
-        except jinja2.TemplateSyntaxError as error:
-            raise UsageError(f"The tokenizer's chat template, line {error.lineno}: {error.message}") from None
+        self._template = ChatTemplate(tokenizer, today or datetime.datetime.now())
+        self._special = _any_of(tokenizer.special_ids)
 
-    def prompt(self, messages: Sequence[Message]) -> list[int]:
+    def prompt(self, messages: Sequence[Message], tools: Sequence[Tool] = ()) -> list[int]:
         """Returns the turns so far and the assistant's header."""
-        return self._encode(self._render(messages, add_generation_prompt=True))
+        turns = list(map(self._escaped_turn, messages))
+        return self._encode(self._render(turns, self._escaped(tools), add_generation_prompt=True))
 
-    def example(self, messages: Sequence[Message]) -> tuple[list[int], list[int]]:
-        """Returns the prompt and the response of a conversation that ends with the assistant's turn.
+    def example(
+        self,
+        turns: Sequence[Message],
+        answers: Sequence[Message],
+        tools: Sequence[Tool] = (),
+        before: Example | None = None,
+    ) -> Example:
+        """Refuses a conversation of which the template leaves anything out.
 
-        The response ends with the template's end-of-turn token, unless that is EOS, which every document gets.
+        Args:
+          answers: alternatives, each of which follows the turns.
+          before: the last example, which may be an earlier answer of the same chat.
         """
-        prompt = self._render(messages[:-1], add_generation_prompt=True)
-        reply = self._reply(messages, prompt)
-        prompt_ids = self._encode(prompt)
-        # Encoded alone, the reply would get the space that SentencePiece models put before a text.
-        whole = self._encode(prompt + reply)
-        if whole[: len(prompt_ids)] == prompt_ids:
-            response = whole[len(prompt_ids) :]
-        else:  # A token spans the boundary, which generation can never produce.
-            response = self._encode(self._tokenizer.eos_token + reply)[1:]
-        return prompt_ids, response[:-1] if response[-1:] == [self._tokenizer.eos_id] else response
-
-    def user_turns(self, messages: Sequence[Message]) -> list[int]:
-        """Returns where the text of each user's message starts among the tokens of `prompt`, if there are several.
-
-        Leaving out the tokens from the first of these to another keeps the system turn and a whole header.
-        """
-        count = sum(turn["role"] == "user" for turn in messages)
-        if count < 2:
-            return []
-        marked = [
-            {**turn, "content": re.sub(r"^\s*", rf"\g<0>{_MARK}", turn["content"])} if turn["role"] == "user" else turn
-            for turn in messages
-        ]
-        *befores, last = self._render(marked, add_generation_prompt=True).split(_MARK)
-        prompt = self._render(messages, add_generation_prompt=True)
-        if len(befores) != count or "".join([*befores, last]) != prompt:  # The template rewrites messages.
-            return []
-        ends: list[int] = []
-        offset = 0
-        for part in prompt.split(_BREAK):
-            ends += [offset + end for end in self._tokenizer.markup_ends(part)]
-            offset += len(part) + 1
-        starts = []
-        offset = 0
-        for before in befores:
-            # The space before a message may be a part of its first token.
-            starts.append(bisect.bisect_right(ends, offset + len(before.rstrip(" "))))
-            offset += len(before)
-        return starts
+        return (before and self._continued(before, turns, answers, tools)) or self._whole(turns, answers, tools)
 
     def end_of_turn(self) -> tuple[int, ...]:
-        """Returns the special token that closes the assistant's turn, if there is one other than EOS."""
-        _, response = self.example([{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Hello"}])
-        return tuple(token for token in response[-1:] if token in self._tokenizer.special_ids.values())
+        """Returns the token that closes the assistant's turn, if there is one other than EOS."""
+        closing, _ = self._ending
+        markers = set(self._markers.values()) - {self._tokenizer.eos_id}
+        return tuple(token for token in self._encode(closing) if token in markers)[-1:]
 
     def around_message(self) -> tuple[str, str]:
         """Returns the text that a prompt of one user's turn has before that turn's content, and after it."""
@@ -120,73 +88,218 @@ class ChatFormat:
         before, _, after = rendered.rpartition(mark)
         return before, after
 
-    def _reply(self, messages: Sequence[Message], prompt: str) -> str:
-        whole = self._render(messages, add_generation_prompt=False)
-        answer = self._escape(messages[-1]["content"]).strip()
-        if whole.startswith(prompt):
-            reply = whole[len(prompt) :]
-        elif answer and answer in whole:  # Some templates reword a header once it is answered.
-            reply = whole[whole.rindex(answer) :]
-        else:
-            raise UsageError("The chat template's finished turn does not continue its own generation prompt.")
-        end = reply.index(answer) + len(answer) if answer in reply else 0
-        closing = self._special.search(reply, end)
-        return reply[: closing.end()] if closing else reply.rstrip("\n")
+    def _whole(self, given: Sequence[Message], answers: Sequence[Message], given_tools: Sequence[Tool]) -> Example:
+        turns = list(map(self._escaped_turn, given))
+        answers = list(map(self._escaped_turn, answers))
+        tools = self._escaped(given_tools)
+        # Some templates close the reasoning in the prompt unless they are told otherwise.
+        reasons = any(untagged(self._template.reasoning_and_rest(answer)[0]) for answer in answers)
+        options: dict[str, Any] = {"tools": tools} | ({"enable_thinking": True} if reasons else {})
+        prompt = self._render(turns, add_generation_prompt=True, **options)
+        marked = self._render(list(map(self._marked, turns, range(len(turns)))), add_generation_prompt=True, **options)
+        self._check_prompt(turns, tools, prompt, marked)
+        ids = self._encode(prompt)
+        responses = [self._response(prompt, ids, self._reply(turns, answer, prompt, options)) for answer in answers]
+        starts = self._starts(prompt, marked) if sum(turn["role"] != "system" for turn in turns) > 1 else {}
+        return Example(given, given_tools, np.array(ids, np.int32), responses, starts)
 
-    def _render(self, messages: Sequence[Message], **options: Any) -> str:
-        escaped = [{"role": self._escape(turn["role"]), "content": self._escape(turn["content"])} for turn in messages]
+    def _continued(
+        self, before: Example, turns: Sequence[Message], answers: Sequence[Message], tools: Sequence[Tool]
+    ) -> Example | None:
+        """Renders a long chat without its middle, and takes that from `before`, so the work is linear in the turns.
+
+        Both have the opening and one exchange before the joint. If they differ there, nothing is reused.
+        """
+        known = len(before.turns)
+        if known < _LONG_CHAT or turns[:known] != before.turns or tools != before.tools:
+            return None
+        asks = [index for index in before.starts if turns[index]["role"] in ("user", "tool")]
+        users = [index for index in asks if turns[index]["role"] == "user"]
+        # A new question makes templates drop the reasoning since the last one.
+        if users and any(turn["role"] == "user" for turn in turns[known:]):
+            asks = asks[: asks.index(users[-1]) + 1]
+        if not users or len(asks) < 4:
+            return None
+        first = users[0]
+        overlap, joint = asks[-2:]
+        cut = next((index for index in range(overlap, first, -1) if turns[index]["role"] == "assistant"), first + 1)
+        shift = cut - first - 1
         try:
-            return self._template.render(messages=escaped, **options)
-        except Exception as error:  # A template is a program, and can fail in any way.
-            raise UsageError(f"The tokenizer's chat template refused the conversation: {error}") from None
+            end = self._whole([*turns[: first + 1], *turns[cut:]], answers, tools)
+        except UsageError:  # The whole chat gives the turn its right number.
+            return None
+        starts = {index + shift: start for index, start in end.starts.items() if index > first}
+        if first not in end.starts or not {overlap, joint} <= starts.keys():
+            return None
+        ours = end.prompt[: end.starts[first]], end.prompt[starts[overlap] : starts[joint]]
+        theirs = before.prompt[: before.starts[first]], before.prompt[before.starts[overlap] : before.starts[joint]]
+        if not all(map(np.array_equal, ours, theirs)):
+            return None
+        prompt = np.concatenate([before.prompt[: before.starts[joint]], end.prompt[starts[joint] :]])
+        moved = before.starts[joint] - starts[joint]
+        kept = {index: start for index, start in before.starts.items() if index < joint}
+        new = {index: start + moved for index, start in starts.items() if index >= joint}
+        return Example(turns, tools, prompt, end.responses, kept | new)
 
-    def _escape(self, text: str) -> str:
-        return self._special_start.sub(lambda match: match[0] + _BREAK, text)
+    def _reply(self, turns: Sequence[Message], answer: Message, prompt: str, options: Mapping[str, Any]) -> str:
+        """Returns the text that follows the prompt, up to the end of the turn."""
+        reasoning, rest = self._template.reasoning_and_rest(answer)
+        texts = [untagged(reasoning), *self._texts(answer)]
+        is_open = prompt.rstrip().endswith(THINK)
+        whole = self._render([*turns, answer], **options)
+        reply = whole[len(prompt) :]
+        closes_reasoning = END_THINK in reply and not reply.lstrip().startswith(THINK)
+        if not whole.startswith(prompt) or _first_missing(texts, reply) or (is_open and not closes_reasoning):
+            # The template writes a finished turn otherwise than a model does: with another header, or no reasoning.
+            bare = {key: answer[key] for key in answer if key != "reasoning_content"} | {"content": rest}
+            whole = self._render([*turns, bare], **options)
+            header = self._render([*turns, {"role": "assistant", "content": _MARK}], **options).partition(_MARK)[0]
+            if not whole.startswith(header.rstrip()):
+                raise UsageError(f"The chat template's finished turn does not continue its own prompt. {_FIX}")
+            if is_open:
+                reasoning = reasoning.lstrip().removeprefix(THINK).lstrip("\n") or f"\n{END_THINK}\n\n"
+            reply = reasoning + whole[len(os.path.commonprefix([header, whole])) :]  # noqa: RUF071
+            if missing := _first_missing(texts, reply):
+                raise UsageError(f"The chat template leaves {_quoted(missing)} out of the answer. {_FIX}")
+        closing, trailer = self._ending
+        return reply.removesuffix(trailer) if self._special.search(closing) else reply.rstrip("\n")
+
+    def _response(self, prompt: str, prompt_ids: list[int], reply: str) -> np.ndarray:
+        # Encoded alone, the reply would get the space that SentencePiece models put before a text.
+        whole = self._encode(prompt + reply)
+        if whole[: len(prompt_ids)] == prompt_ids:
+            response = whole[len(prompt_ids) :]
+        else:  # A token spans the boundary, which generation can never produce.
+            response = self._encode(self._tokenizer.eos_token + reply)[1:]
+        return np.array(response[:-1] if response[-1:] == [self._tokenizer.eos_id] else response, np.int32)
+
+    @functools.cached_property
+    def _ending(self) -> tuple[str, str]:
+        """What follows an answer up to the first special token, and what the template writes after that."""
+        turns = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": _MARK}]
+        after = self._render(turns).rpartition(_MARK)[2]
+        special = self._special.search(after)
+        return (after[: special.end()], after[special.end() :]) if special else (after, "")
+
+    def _check_prompt(self, turns: Sequence[Message], tools: Sequence[Tool], prompt: str, marked: str) -> None:
+        """Earlier answers may lose their reasoning, as they do when the model chats."""
+        found = set(map(int, _MARKED_NUMBER.findall(marked)))
+        for index, turn in enumerate(turns):
+            texts = self._texts(turn)
+            is_dropped = index not in found and self._marked(turn, index) is not turn
+            if missing := _first_missing(texts, prompt) or (is_dropped and turn["content"].strip()):
+                where = f"turn {index + 1} ({turn['role']})"
+                raise UsageError(f"The chat template leaves out {_quoted(missing)} of {where}. {_FIX}")
+        if missing := _first_missing({tool["function"]["name"] for tool in tools}, prompt):
+            raise UsageError(f"The chat template leaves out the tool {_quoted(missing)}. {_FIX}")
+
+    def _texts(self, turn: Message) -> list[str]:
+        """Returns what must be found of a turn, its reasoning apart, however a template lays it out."""
+        if turn["role"] == "system":  # It may hold switches, such as /no_think, that the template moves.
+            return list(dict.fromkeys(re.split(r"/\w+", turn["content"])))
+        if turn["role"] != "assistant":
+            return [turn["content"]]
+        texts = [self._template.reasoning_and_rest(turn)[1]]
+        for call in turn.get("tool_calls", ()):
+            texts += [call["function"]["name"], *dict.fromkeys(_words_in(call["function"]["arguments"]))]
+        return texts
+
+    def _marked(self, turn: Message, index: int) -> Message:
+        """A mark would change how a template takes an empty text, or the switches of the system turn."""
+        content = turn["content"]
+        text = (self._template.reasoning_and_rest(turn)[1] if turn["role"] == "assistant" else content).lstrip()
+        if turn["role"] != "user" and (not text or (index, turn["role"]) == (0, "system")):
+            return turn
+        return {**turn, "content": f"{content[: len(content) - len(text)]}{_MARK}{index}{_MARK}{text}"}
+
+    def _starts(self, prompt: str, marked: str) -> dict[int, int]:
+        parts = _MARKED_NUMBER.split(marked)
+        befores, indices = parts[::2], list(map(int, parts[1::2]))
+        if "".join(befores) != prompt or len(set(indices)) < len(indices):
+            return {}
+        ends: list[int] = []
+        offset = 0
+        for part in prompt.split(_BREAK):
+            ends += [offset + end for end in self._tokenizer.markup_ends(part)]
+            offset += len(part) + 1
+        starts = {}
+        offset = 0
+        for index, before in zip(indices, befores, strict=False):
+            # The space before a message may be a part of its first token.
+            starts[index] = bisect.bisect_right(ends, offset + len(before.rstrip(" ")))
+            offset += len(before)
+        return starts
+
+    def _render(self, turns: Sequence[Message], tools: Sequence[Tool] = (), **options: Any) -> str:
+        # A template that prints a tool as Python does spells the break out.
+        return self._template.render(turns, tools, **options).replace(ascii(_BREAK)[1:-1], _BREAK)
 
     def _encode(self, rendered: str) -> list[int]:
-        return [token for part in rendered.split(_BREAK) for token in self._tokenizer.encode_markup(part)]
+        ids = [token for part in rendered.split(_BREAK) for token in self._tokenizer.encode_markup(part)]
+        for marker, token in self._unflagged.items():
+            # A normalizer can make a marker of other text, such as its upper case.
+            if ids.count(token) > rendered.count(marker):
+                raise UsageError(f"The tokenizer reads some text of a message as its marker {marker}. Reword it.")
+        return ids
+
+    @functools.cached_property
+    def _unflagged(self) -> dict[str, int]:
+        """The tokens that the template uses as markers, and the tokenizer does not flag as special."""
+        sample = self._template.around_turns + self._template.within_turns
+        written = sample + self._template.source + THINK + END_THINK
+        added = (token for token in self._tokenizer.added_tokens if re.search(r"[^\w\s]", token) and token in written)
+        spellings = {*added, *_BRACKETED.findall(sample)} - self._tokenizer.special_ids.keys()
+        ids = {spelling: self._tokenizer.token_id(spelling) for spelling in spellings if len(spelling) > 1}
+        return {spelling: token for spelling, token in ids.items() if token is not None}
+
+    @functools.cached_property
+    def _markers(self) -> dict[str, int]:
+        return self._tokenizer.special_ids | self._unflagged
+
+    @functools.cached_property
+    def _marker_starts(self) -> dict[str, re.Pattern[str]]:
+        """Finds the markers that a role may not write. Answers use the tags of reasoning and calls, and a system
+        turn explains them."""
+        of_turns = {marker for marker in self._unflagged if marker in self._template.around_turns} - {THINK, END_THINK}
+        of_system = self._tokenizer.special_ids.keys() | of_turns
+        barred = {"user": self._markers.keys(), "system": of_system, "assistant": of_system - {THINK, END_THINK}}
+        return {role: re.compile(f"(?={_any_of(markers).pattern}).", re.DOTALL) for role, markers in barred.items()}
+
+    def _escaped_turn(self, turn: Message) -> Message:
+        role = turn["role"] if turn["role"] in ("system", "assistant") else "user"
+        return {key: self._escaped(value, role if key == "content" else "user") for key, value in turn.items()}
+
+    def _escaped(self, value: Any, role: str = "user") -> Any:
+        if isinstance(value, str):
+            return self._marker_starts[role].sub(lambda match: match[0] + _BREAK, value)
+        if isinstance(value, Mapping):
+            return {self._escaped(key): self._escaped(item) for key, item in value.items()}
+        return list(map(self._escaped, value)) if isinstance(value, list | tuple) else value
 
 
-def is_chat(value: Any) -> bool:
-    return isinstance(value, list | tuple) and any(isinstance(turn, Mapping) for turn in value)
+def _any_of(spellings: Iterable[str]) -> re.Pattern[str]:
+    return re.compile("|".join(map(re.escape, sorted(spellings, key=len, reverse=True))))
 
 
-def checked_messages(messages: Any, place: str) -> list[Message]:
-    """Also takes ShareGPT's turns, of `from` and `value`, and its names for the speakers."""
-    is_list = isinstance(messages, list | tuple) and all(isinstance(turn, Mapping) for turn in messages)
-    turns = [{str(key).lower(): value for key, value in turn.items()} for turn in messages] if is_list else []
-    said: list[tuple[Any, Any]] = [
-        (turn.get("role", turn.get("from")), _text_of(turn.get("content", turn.get("value")), place)) for turn in turns
-    ]
-    if not said or not all(isinstance(role, str) and isinstance(content, str) for role, content in said):
-        raise BadRecord(f'{place}: a conversation must be a list of {{"role": TEXT, "content": TEXT}} objects.')
-    if unread := [field for field in _UNREAD_FIELDS if any(turn.get(field) for turn in turns)]:
-        raise BadRecord(f"{place}: only a turn's role and content are read. Write its {unread[0]} into the content.")
-    return [{"role": _ROLES.get(role.strip().lower(), role), "content": content} for role, content in said]
+def _first_missing(texts: Iterable[str], rendered: str) -> str:
+    """A template may change the white space of a text, or write it as a JSON string."""
+    for text, count in collections.Counter(filter(None, map(str.strip, texts))).items():
+        if text not in rendered or (count > 1 and rendered.count(text) < count):
+            spellings = {text, json.dumps(text)[1:-1], json.dumps(text, ensure_ascii=False)[1:-1]}
+            squeezed = "".join(rendered.split())
+            if sum(squeezed.count("".join(spelling.split())) for spelling in spellings) < count:
+                return text
+    return ""
 
 
-def with_history(turns: Sequence[Message], exchanges: int | None) -> list[Message]:
-    """Keeps any system turns, the user's last message, and so many of the exchanges before that. None keeps all."""
-    starts = [index for index, turn in enumerate(turns) if turn["role"] == "user"]
-    if exchanges is None or len(starts) <= exchanges + 1:
-        return list(turns)
-    first = starts[-exchanges - 1]
-    return [turn for index, turn in enumerate(turns) if index >= first or turn["role"] == "system"]
+def _words_in(value: Any) -> Iterator[str]:
+    """Templates quote and nest arguments in many ways, and each has its own spelling of true and null."""
+    if isinstance(value, Mapping | list):
+        for item in [*value, *value.values()] if isinstance(value, Mapping) else value:
+            yield from _words_in(item)
+    elif value is not None and not isinstance(value, bool):
+        yield from re.findall(r"\w+", str(value))
 
 
-def _text_of(content: Any, place: str) -> Any:
-    """Joins a list of text parts with nothing between them, as chat templates do, and spells a number."""
-    if isinstance(content, int | float) and math.isfinite(content):
-        return json.dumps(content)
-    if not isinstance(content, list | tuple):
-        return content
-    texts: list[Any] = [part.get("text") if isinstance(part, Mapping) else part for part in content]
-    for part, text in zip(content, texts, strict=True):
-        if not isinstance(text, str):
-            kind = part.get("type") if isinstance(part, Mapping) else type(part).__name__
-            raise BadRecord(f"{place}: a turn has a part of type {kind!r} with no text. Only text is read: remove it.")
-    return "".join(texts)
-
-
-def _refuse(message: str) -> NoReturn:
-    raise jinja2.TemplateError(message)
+def _quoted(text: str) -> str:
+    return repr(text.replace(_BREAK, "")[:60])

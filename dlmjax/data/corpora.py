@@ -10,13 +10,13 @@ from dlmjax.config.settings import DataSettings
 from dlmjax.core.errors import UsageError
 from dlmjax.data.corpus import RawCorpus
 from dlmjax.data.datasets import Source, find_source, open_store, raw_corpora
-from dlmjax.data.earlier import separates_splits
+from dlmjax.data.earlier import reads_whole_chats, separates_splits
 from dlmjax.data.files import Pick, one_split, without
 from dlmjax.data.holdout import is_part_of
 from dlmjax.data.labels import LabelledRows, LabelSet
 from dlmjax.data.memory import MemoryCorpus
 from dlmjax.data.mixture import train_names, valid_names, weights_by_step
-from dlmjax.data.pieces import ReadOptions
+from dlmjax.data.pieces import EarlierOptions, ReadOptions
 from dlmjax.data.preference_rows import PreferenceRows
 from dlmjax.data.rows import CountedRows, DocumentRows, JoinedRows, PackedRows, Row, RowOptions, Rows, make_rows
 from dlmjax.data.selection import Selection, StoredSelection, held_out_spans
@@ -118,10 +118,10 @@ def find_sources(
         valid_names(data, valid is not None)
     valid_paths = [in_split(path, "valid") for path in data.valid]
     is_strict = separates_splits(reader)
-    held_out = _sources(data, valid_paths, valid, "valid", report, one_split if is_strict else _all_files)
+    held_out = _sources(data, valid_paths, valid, "valid", report, one_split if is_strict else _all_files, reader)
     valid_files = [part for corpus in raw_corpora(held_out) for part in corpus.parts if isinstance(part, UPath)]
     sources = _sources(
-        data, data.train, train, "data", report, without(valid_files, report) if is_strict else _all_files
+        data, data.train, train, "data", report, without(valid_files, report) if is_strict else _all_files, reader
     )
     for corpus in raw_corpora(sources):
         corpus.holdout = 0 if held_out else data.holdout
@@ -133,9 +133,15 @@ def _all_files(given: UPath, files: list[UPath]) -> list[UPath]:
 
 
 def _sources(
-    data: DataSettings, paths: Sequence[str], items: Any, name: str, report: Report, pick: Pick = one_split
+    data: DataSettings,
+    paths: Sequence[str],
+    items: Any,
+    name: str,
+    report: Report,
+    pick: Pick = one_split,
+    reader: int = READER_VERSION,
 ) -> list[Source]:
-    options = options_of(ReadOptions, data)
+    options = options_of(ReadOptions if reads_whole_chats(reader) else EarlierOptions, data)
     if items is not None:
         return [MemoryCorpus(items, name, options, report)]
     return [find_source(path, options, report, pick) for path in paths]
@@ -174,8 +180,8 @@ def open_corpora(
             problems.append(own[0] if own else None)
         selections, held_out = _split(stores, known, problems, data.holdout, precedent, report)
         _check_divided(names, selections, data.holdout, report)
-    train_rows = rows_of(selections, data, tokenizer, "training", report)
-    valid_rows = rows_of(held_out, data, tokenizer, "validation", report)
+    train_rows = rows_of(selections, data, tokenizer, "training", report, precedent.reader)
+    valid_rows = rows_of(held_out, data, tokenizer, "validation", report, precedent.reader)
     if labels:
         train_rows = _with_labels(train_rows, labels.by_source[: len(train_rows)], labels)
         valid_rows = _with_labels(valid_rows, labels.by_source[-len(valid_rows) :], labels)
@@ -263,20 +269,31 @@ def open_validation(
     return [Selection(open_store(source, tokenizer, cache, report)) for source in sources]
 
 
-def rows_for(selection: Selection, options: RowOptions, eos_id: int) -> PreferenceRows | PackedRows | DocumentRows:
-    return (PreferenceRows if selection.store.preferences else make_rows)(selection, options, eos_id)
+def rows_for(
+    selection: Selection, options: RowOptions, eos_id: int, reader: int = READER_VERSION
+) -> PreferenceRows | PackedRows | DocumentRows:
+    if selection.store.preferences:
+        return PreferenceRows(selection, options, eos_id, keeps_ties=not reads_whole_chats(reader))
+    return make_rows(selection, options, eos_id)
 
 
 def rows_of(
-    selections: Sequence[Selection], data: DataSettings, tokenizer: Tokenizer, purpose: str, report: Report
+    selections: Sequence[Selection],
+    data: DataSettings,
+    tokenizer: Tokenizer,
+    purpose: str,
+    report: Report,
+    reader: int = READER_VERSION,
 ) -> Sequence[CountedRows]:
     options = options_of(RowOptions, data)
-    sources = [rows_for(selection, options, tokenizer.eos_id) for selection in selections]
+    sources = [rows_for(selection, options, tokenizer.eos_id, reader) for selection in selections]
     if shortened := sum(rows.shortened for rows in sources):
         report(f"{shortened:,} {purpose} example(s) lose their oldest exchanges, to fit data.seq_len={data.seq_len}.")
     if overlong := sum(rows.overlong for rows in sources):
         fate = "left out" if data.overlong == "drop" else "truncated"
         report(f"{overlong:,} {purpose} example(s) longer than data.seq_len={data.seq_len} are {fate} (data.overlong).")
+    if ties := sum(rows.ties for rows in sources if isinstance(rows, PreferenceRows)):
+        report(f"{ties:,} of them are left out, as their two answers are the same once truncated.")
     return sources
 
 

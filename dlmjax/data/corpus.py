@@ -34,7 +34,9 @@ class RawCorpus:
         self.name = ", ".join(inputs)
         self.options = options or ReadOptions()
         generated = {given: _generated(given) for given in inputs}
-        files = find_files([given for given in inputs if generated[given] is None], report, pick)
+        files = find_files(
+            [given for given in inputs if generated[given] is None], report, pick, self.options.is_earlier
+        )
         if self.options.format is None:
             for file in files:
                 format_of(file)  # Refuse now, and not after hours on the files before it.

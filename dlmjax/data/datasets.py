@@ -47,8 +47,8 @@ def open_store(
     if not folder.exists():
         report(f"Tokenizing {source.name}")
     manifest = prepare(source, folder, tokenizer)
-    if manifest.skipped:
-        report(manifest.skipped_note)
+    for note in manifest.notes:
+        report(note)
     return TokenStore(folder)
 
 
@@ -69,6 +69,6 @@ def _earlier_store(
     if folder is None:
         return None
     store = TokenStore(folder)
-    if store.manifests[0].skipped:
-        report(store.manifests[0].skipped_note)
+    for note in store.manifests[0].notes:
+        report(note)
     return store

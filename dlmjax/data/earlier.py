@@ -16,6 +16,11 @@ def separates_splits(reader: int) -> bool:
     return reader >= 3
 
 
+def reads_whole_chats(reader: int) -> bool:
+    """Runs of readers 1 to 3 keep their `EarlierOptions`, and the preferences that truncation makes ties."""
+    return reader >= 4
+
+
 def keys_from_tokens(store: TokenStore) -> np.ndarray:
     """Stands in for the `keys` of a store that has none, by reading all its tokens."""
     keys = np.zeros(store.documents, KEYS_DTYPE)

@@ -1,24 +1,47 @@
 """Turns pieces of documents into tokens, a group at a time."""
 
-import functools
-import itertools
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from dlmjax.core.errors import UsageError
-from dlmjax.data.chat import TRAINING_DATE, ChatFormat
+from dlmjax.data.chat import TRAINING_DATE, ChatFormat, Example
 from dlmjax.data.corpus import OnSkip, RawCorpus
+from dlmjax.data.earlier_chats import EarlierChatFormat
 from dlmjax.data.fields import Fields
 from dlmjax.data.holdout import KeyTally
-from dlmjax.data.pieces import Piece
+from dlmjax.data.messages import Message, as_text
+from dlmjax.data.pieces import Piece, ReadOptions
 from dlmjax.data.store import INDEX_DTYPE, TURNS_DTYPE
 from dlmjax.data.text import BadRecord
 from dlmjax.data.tokenizer import Tokenizer
 
 _GROUP_CHARACTERS = 1 << 20
 _GROUP_PIECES = 4096
+
+
+class Unknowns(NamedTuple):
+    """Counts of tokens. Those of prompts are kept apart, as long prompts would hide that the answers are unknown."""
+
+    in_prompts: int = 0
+    prompt_tokens: int = 0
+    in_texts: int = 0
+    text_tokens: int = 0
+    first: str = ""
+    """The first record or text that has one."""
+
+    def plus(self, other: "Unknowns") -> "Unknowns":
+        counts = (ours + theirs for ours, theirs in zip(self[:4], other[:4], strict=True))
+        return Unknowns._make([*counts, self.first or other.first])
+
+    @property
+    def total(self) -> int:
+        return self.in_prompts + self.in_texts
+
+    @property
+    def fraction(self) -> float:
+        return max(self.in_prompts / max(1, self.prompt_tokens), self.in_texts / max(1, self.text_tokens))
 
 
 class Encoded(NamedTuple):
@@ -29,13 +52,21 @@ class Encoded(NamedTuple):
     pairs: bool
     preferences: bool
     fields: Iterable[Fields]
+    unknown: Unknowns
+
+
+class _Tokens(NamedTuple):
+    piece: Piece
+    prompt: np.ndarray
+    text: np.ndarray
+    user_starts: Sequence[int] = ()
 
 
 def encode_pieces(corpus: RawCorpus, pieces: Iterable[Piece], tokenizer: Tokenizer, skip: OnSkip) -> Iterator[Encoded]:
     eos = np.array([tokenizer.eos_id])
     written = 0
     tally = KeyTally()
-    chat = functools.cache(lambda: ChatFormat(tokenizer, TRAINING_DATE))
+    examples = None
     places_by_kind: dict[bool, str] = {}
     places_by_preference: dict[bool, str] = {}
     for group in _groups(pieces):
@@ -52,19 +83,19 @@ def encode_pieces(corpus: RawCorpus, pieces: Iterable[Piece], tokenizer: Tokeniz
                 f"{corpus.name} mixes preferences ({places_by_preference[True]}) with records that have no rejected "
                 f"answer ({places_by_preference[False]}). Keep each kind in files of its own."
             )
-        encoded: Iterable[tuple[Piece, np.ndarray, np.ndarray]]
         pairs = True in places_by_kind
         if pairs:
-            encoded = _encode_examples(group, tokenizer, chat(), corpus.options.chat_template, skip)
+            examples = examples or _ExampleEncoder(tokenizer, corpus.options)
+            encoded = list(examples.encode_all(group, skip))
         else:
-            encoded = zip(group, itertools.repeat(eos[:0]), tokenizer.encode_batch([piece.text for piece in group]))
+            texts = tokenizer.encode_batch([piece.text for piece in group])
+            encoded = [_Tokens(piece, eos[:0], text) for piece, text in zip(group, texts, strict=True)]
         parts = [eos[:0]]
         index = []
         turns = []
-        for piece, prompt, text in encoded:
+        for piece, prompt, text, user_starts in encoded:
             tally.add(piece)
-            if piece.earlier_turns:
-                turns += [written + start for start in chat().user_turns(piece.earlier_turns)]
+            turns += [written + start for start in user_starts]
             parts += [prompt, text]
             written += len(prompt) + len(text)
             if piece.ends_document:
@@ -75,41 +106,62 @@ def encode_pieces(corpus: RawCorpus, pieces: Iterable[Piece], tokenizer: Tokeniz
         fields = {id(piece.fields): piece.fields for piece in group if piece.fields}
         preferences = True in places_by_preference
         arrays = np.concatenate(parts), np.array(index, INDEX_DTYPE), tally.take(), np.array(turns, TURNS_DTYPE)
-        yield Encoded(*arrays, pairs, preferences, fields.values())
+        yield Encoded(*arrays, pairs, preferences, fields.values(), _unknowns(encoded, tokenizer.unknown_id))
 
 
-def _encode_examples(
-    pieces: Iterable[Piece], tokenizer: Tokenizer, chat: ChatFormat, pairs_as_chats: bool, skip: OnSkip
-) -> Iterator[tuple[Piece, np.ndarray, np.ndarray]]:
-    """Yields each example's prompt and response. A pair is a chat of two turns if the tokenizer has a template."""
+class _ExampleEncoder:
+    """A pair is a chat of two turns if the tokenizer has a template."""
 
-    def encode(piece: Piece, answer: str) -> list[np.ndarray]:
-        if piece.prompt is not None and not (pairs_as_chats and tokenizer.chat_template):
+    def __init__(self, tokenizer: Tokenizer, options: ReadOptions) -> None:
+        self._tokenizer = tokenizer
+        self._chat = (EarlierChatFormat if options.is_earlier else ChatFormat)(tokenizer, TRAINING_DATE)
+        self._pairs_as_chats = options.chat_template and bool(tokenizer.chat_template)
+        self._last: Example | None = None
+
+    def encode_all(self, pieces: Iterable[Piece], skip: OnSkip) -> Iterator[_Tokens]:
+        for piece in pieces:
+            try:
+                tokens = self._encode(piece)
+            except UsageError as error:
+                skip(BadRecord(f"{piece.place}: {error}"))
+            else:
+                yield tokens
+
+    def _encode(self, piece: Piece) -> _Tokens:
+        texts = [] if piece.is_prompt_alone else [text for text in (piece.text, piece.rejected) if text is not None]
+        if piece.prompt is not None and (piece.is_continuation or not self._pairs_as_chats):
             given = f"{piece.system}\n\n{piece.prompt}" if piece.system else piece.prompt
-            return tokenizer.encode_batch([given, answer])
-        earlier = piece.earlier_turns or [{"role": "user", "content": piece.prompt or ""}]
-        system = [{"role": "system", "content": piece.system}] if piece.system else []
-        if piece.is_prompt_alone:
-            return [np.array(ids, np.int32) for ids in (chat.prompt([*system, *earlier]), [])]
-        turns = [*system, *earlier, {"role": "assistant", "content": answer}]
-        return [np.array(ids, np.int32) for ids in chat.example(turns)]
+            prompt, *responses = self._tokenizer.encode_batch([given, *texts])
+            return _Tokens(piece, prompt, self._joined(responses))
+        system: list[Message] = [{"role": "system", "content": piece.system}] if piece.system else []
+        turns = piece.earlier_turns or [*system, {"role": "user", "content": piece.prompt or ""}]
+        answers = piece.answers or [{"role": "assistant", "content": text} for text in texts]
+        self._last = example = self._chat.example(turns, answers, piece.tools, self._last)
+        return _Tokens(piece, example.prompt, self._joined(example.responses), example.user_starts)
 
-    for piece in pieces:
-        try:
-            prompt, response = encode(piece, piece.text)
-            if piece.rejected is not None:
-                _, rejected = encode(piece, piece.rejected)
-                response = _joined(response, rejected, tokenizer.eos_id)
-        except UsageError as error:
-            skip(BadRecord(f"{piece.place}: {error}"))
-        else:
-            yield piece, prompt, response
+    def _joined(self, responses: Sequence[np.ndarray]) -> np.ndarray:
+        """Puts an EOS between a preference's answers."""
+        if len(responses) < 2:
+            return responses[0] if responses else np.zeros(0, np.int32)
+        chosen, rejected = responses
+        eos_id = self._tokenizer.eos_id
+        if eos_id in chosen or eos_id in rejected:
+            raise UsageError(
+                "The chat template puts an EOS inside an answer, so the two answers could not be told apart."
+            )
+        return np.concatenate([chosen, [eos_id], rejected])
 
 
-def _joined(chosen: np.ndarray, rejected: np.ndarray, eos_id: int) -> np.ndarray:
-    if eos_id in chosen or eos_id in rejected:
-        raise UsageError("The chat template puts an EOS inside an answer, so the two answers could not be told apart.")
-    return np.concatenate([chosen, [eos_id], rejected])
+def _unknowns(encoded: Sequence[_Tokens], unknown_id: int | None) -> Unknowns:
+    if unknown_id is None or not encoded:
+        return Unknowns()
+    prompts = np.concatenate([tokens.prompt for tokens in encoded]) == unknown_id
+    texts = np.concatenate([tokens.text for tokens in encoded]) == unknown_id
+    first = ""
+    if prompts.any() or texts.any():
+        piece = next(tokens.piece for tokens in encoded if unknown_id in tokens.prompt or unknown_id in tokens.text)
+        first = piece.place or f"the text {piece.text[:40]!r}"
+    return Unknowns(int(prompts.sum()), len(prompts), int(texts.sum()), len(texts), first)
 
 
 def _groups(pieces: Iterable[Piece]) -> Iterator[list[Piece]]:
@@ -119,8 +171,9 @@ def _groups(pieces: Iterable[Piece]) -> Iterator[list[Piece]]:
     for piece in pieces:
         group.append(piece)
         characters += len(piece.text) + len(piece.prompt or "") + len(piece.system) + len(piece.rejected or "")
+        characters += len(str(piece.tools)) if piece.tools else 0
         if piece.earlier_turns:
-            characters += sum(len(turn["content"]) for turn in piece.earlier_turns)
+            characters += sum(len(as_text(turn)) for turn in piece.earlier_turns)
         if characters >= _GROUP_CHARACTERS or len(group) >= _GROUP_PIECES:
             yield group
             group = []

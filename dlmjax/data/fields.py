@@ -31,23 +31,42 @@ _PREFERENCES = (
     {"response": "chosen", "rejected": "rejected"},
 )
 _USUAL_PREFERENCE = {"prompt": "prompt", "response": "chosen", "rejected": "rejected"}
-_KINDS = (
+_EARLIER_KINDS = (
     *_USUAL_KINDS,
     {"messages": "conversation"},
     *({"prompt": prompt, "response": response} for prompt, response in itertools.product(_PROMPTS, _RESPONSES)),
     *_PREFERENCES,
 )
+_CHAT_PREFERENCES = tuple(
+    {"messages": chat, "response": "chosen", "rejected": "rejected"}
+    for chat in ("messages", "conversations", "conversation")
+)
+_PAIRED_CHATS = {"response": "chosen_messages", "rejected": "rejected_messages"}
+_KINDS = (*_CHAT_PREFERENCES, *_EARLIER_KINDS, _PAIRED_CHATS)
+_PREFERENCE_KINDS = (*_PREFERENCES[:-1], *_KINDS)
+"""A prompt of its own goes before a conversation, once the preference is asked for."""
 _PROMPTS_ALONE = tuple({"prompt": prompt} for prompt in _PROMPTS)
-_SYSTEM = ("system", "system_prompt", "system_message")
+_COMPANIONS = {
+    "system": ("system", "system_prompt", "system_message"),
+    "history": ("history",),
+    "tools": ("tools", "functions"),
+    "label": ("label", "kto_tag"),
+}
 
 
 class Fields(NamedTuple):
     """What is made of a record's fields."""
 
     by_role: Mapping[str, str]
-    """Beside `ROLES` there are `system`, and `input`, which is a second context."""
+    """Beside `ROLES` there are `system`, `history`, `tools`, `label`, and `input`, which is a second context."""
     labels: Mapping[str, str]
     left: tuple[str, ...]
+    is_earlier: bool = False
+    """See `ReadOptions.is_earlier`."""
+
+    def without(self, *roles: str) -> "Fields":
+        kept = {role: field for role, field in self.by_role.items() if role not in roles}
+        return self._replace(by_role=kept, left=(*self.left, *(self.by_role[role] for role in roles)))
 
 
 def find_field(fields: Sequence[str], name: str, place: str) -> str | None:
@@ -59,12 +78,13 @@ def find_field(fields: Sequence[str], name: str, place: str) -> str | None:
 
 
 def match_fields(
-    fields: Sequence[str], place: str, named: tuple[tuple[str, str], ...], prompts_alone: bool = False
+    fields: Sequence[str], place: str, named: tuple[tuple[str, str], ...], prompts_alone: bool, is_earlier: bool
 ) -> Fields:
     """Gives a record's fields their roles, by the first kind of record that it fits. `named` roles narrow the kinds."""
     try:
         # A file's records mostly have the same fields. Those of a freak are not worth remembering.
-        return (_remembered if sum(map(len, fields)) < 4096 else _match)(tuple(fields), named, prompts_alone)
+        match = _remembered if sum(map(len, fields)) < 4096 else _match
+        return match(tuple(fields), named, prompts_alone, is_earlier)
     except BadRecord as fault:
         raise BadRecord(f"{place}{fault}", *fault.options[:-1]) from None
 
@@ -87,10 +107,15 @@ def pair_field(record: Mapping[str, Any], field: str, place: str) -> str:
     return str(value) if isinstance(value, decimal.Decimal) else string_field(record, field, place)
 
 
+def is_empty(value: Any) -> bool:
+    """pandas writes NaN for null."""
+    return value is None or value == "" or (isinstance(value, float) and math.isnan(value))
+
+
 def optional_field(record: Mapping[str, Any], field: str, place: str) -> str:
-    """Null is no text, and so is NaN, which pandas writes for it. A list is of passages."""
+    """A list is of passages."""
     value = record[field]
-    if value is None or (isinstance(value, float) and math.isnan(value)):
+    if is_empty(value):
         return ""
     if isinstance(value, Mapping):
         raise BadRecord(
@@ -109,10 +134,12 @@ def response_field(record: Mapping[str, Any], field: str, place: str) -> str:
     return pair_field({field: next(iter(answers), None) if isinstance(answers, list) else answers}, field, place)
 
 
-def _match(fields: tuple[str, ...], named_roles: tuple[tuple[str, str], ...], prompts_alone: bool) -> Fields:
+def _match(
+    fields: tuple[str, ...], named_roles: tuple[tuple[str, str], ...], prompts_alone: bool, is_earlier: bool
+) -> Fields:
     named = dict(named_roles)
     present = set(map(_fold, fields))
-    kinds = _KINDS
+    kinds = _EARLIER_KINDS if is_earlier else _PREFERENCE_KINDS if "rejected" in named else _KINDS
     if prompts_alone:
         kinds = (*(kind for kind in kinds if "text" not in kind), *_PROMPTS_ALONE)
     kind = next((kind for kind in _narrowed(kinds, named) if _has(present, kind)), None)
@@ -124,9 +151,9 @@ def _match(fields: tuple[str, ...], named_roles: tuple[tuple[str, str], ...], pr
             "Name yours with --text-field, --messages-field, or --prompt-field and --response-field "
             "(data.*_field keys)."
         )
-    by_role = _found(fields, _companions(kind, named, present) | kind)
+    by_role = _found(fields, _companions(kind, named, present, is_earlier) | kind)
     labels = _found(fields, dict(zip(_LABELS, _LABELS, strict=True)))
-    return Fields(by_role, labels, tuple(field for field in fields if field not in by_role.values()))
+    return Fields(by_role, labels, tuple(field for field in fields if field not in by_role.values()), is_earlier)
 
 
 def _usual_kinds(named: Mapping[str, str], prompts_alone: bool) -> Sequence[dict[str, str]]:
@@ -153,11 +180,16 @@ def _has(present: set[str], kind: Mapping[str, str]) -> bool:
     return present.issuperset(map(_fold, kind.values()))
 
 
-def _companions(kind: Mapping[str, str], named: Mapping[str, str], present: set[str]) -> dict[str, str]:
+def _companions(
+    kind: Mapping[str, str], named: Mapping[str, str], present: set[str], is_earlier: bool
+) -> dict[str, str]:
     """Returns the fields that belong to the prompt if they are there. To name a whole pair is to want no others."""
     if "text" in kind or {"prompt", "response"} <= named.keys():
         return {}
-    companions = {"system": next((name for name in _SYSTEM if name in present), "system")}
+    roles = ["system"] if is_earlier else list(_COMPANIONS)
+    if not is_earlier and "messages" not in kind and ("rejected" in kind or "response" not in kind):
+        roles.remove("label")  # It judges one answer.
+    companions = {role: name for role in roles for name in reversed(_COMPANIONS[role]) if name in present}
     # A prompt beside an instruction was made from it, and has the context already.
     is_rendered = kind.get("prompt") == "prompt" and "instruction" in present
     if "prompt" in kind and "context" not in named and not is_rendered:

@@ -4,6 +4,7 @@ import bz2
 import contextlib
 import gzip
 import lzma
+import mimetypes
 import os
 import re
 import sys
@@ -43,6 +44,19 @@ _DATA_SUFFIXES: dict[str, Format] = {
 }
 _ARROW_SUFFIXES = {".arrow", ".feather"}
 _OTHER_TEXT_SUFFIXES = {"", ".md", ".rst", ".tex", ".py"}
+_DOCUMENT_SUFFIXES = {".md", ".rst", ".tex"}
+_ADVICE = {
+    **dict.fromkeys((".xlsx", ".xlsm", ".xlsb", ".xls", ".ods", ".numbers"), "Save the sheet as CSV (UTF-8)."),
+    **dict.fromkeys((".docx", ".doc", ".odt", ".rtf", ".pdf", ".epub"), "Save it as plain text (UTF-8)."),
+    **dict.fromkeys((".zip", ".tar", ".tgz", ".7z", ".rar"), "Unpack it first."),
+    **dict.fromkeys((".bin", ".idx", ".npy", ".npz", ".pt", ".pkl"), "Give the text that it was made from."),
+}
+# These have the endings of data, and belong to a project's tools.
+_PROJECT_FILE = re.compile(
+    r"(.*[-_])?(requirements|constraints)([-_](dev|test|docs?|lock))?\.txt|(cmakelists|robots)\.txt"
+    r"|(package|package-lock|tsconfig|dataset_infos?)\.json",
+    re.IGNORECASE,
+)
 _NOTICE = re.compile(r"(readme|licen[cs]e)(\.|$)", re.IGNORECASE)
 _COMPRESSION_SUFFIX = re.compile(r"\.(gz|zst|zstd|bz2|xz)$")
 # Marks a workdir or a token store that lies within a corpus's folder.
@@ -108,7 +122,10 @@ def _place(file: UPath) -> str:
 
 
 def find_files(
-    inputs: Sequence[str], report: Callable[[str], None] = lambda line: None, pick: Pick = one_split
+    inputs: Sequence[str],
+    report: Callable[[str], None] = lambda line: None,
+    pick: Pick = one_split,
+    is_earlier: bool = False,
 ) -> list[UPath]:
     """Expands files, folders and globs, in the order given and sorted by name within each."""
     found: dict[str, UPath] = {}
@@ -117,7 +134,7 @@ def find_files(
         if path.is_file():
             files = [path]
         elif path.is_dir():
-            files = _files_in(path, report)
+            files = _files_in(path, report, is_earlier)
         elif any(character in given for character in "*?["):
             matches = (path.with_segments(name) for name in path.fs.glob(path.path))
             # As in a shell, a hidden file matches only a pattern that starts with a dot.
@@ -147,6 +164,8 @@ def format_of_name(path: UPath) -> Format | None:
 def format_of(path: UPath) -> Format:
     if found := format_of_name(path):
         return found
+    if _suffix(path) in _ADVICE:
+        raise UsageError(f"{path} is of a format that dlmjax does not read. {_ADVICE[_suffix(path)]}")
     raise UsageError(
         f"Cannot tell the format of {path} from its ending {_suffix(path)}. "
         "Say text, jsonl, csv, parquet, arrow or fasta with --format (data.format in a config)."
@@ -181,10 +200,11 @@ def _check_one_split(files: Sequence[UPath], saved: set[UPath]) -> None:
             raise UsageError(f"{folder} holds the splits {', '.join(splits)}. Name one, as in {folder / example}.")
 
 
-def _files_in(folder: UPath, report: Callable[[str], None]) -> list[UPath]:
+def _files_in(folder: UPath, report: Callable[[str], None], is_earlier: bool) -> list[UPath]:
     """Takes a folder's data files, or its other text if it has none, so a README is not read as data."""
     root = folder.path.rstrip("/")
-    names = [name for name in folder.fs.find(root) if "/." not in name[len(root) :]]
+    entries = folder.fs.find(root, detail=True)
+    names = [name for name in entries if "/." not in name[len(root) :]]
     ours = {name.rpartition("/")[0] + "/" for name in names if _OWN_FILE.search(name)} - {root + "/"}
     files = [folder.with_segments(name) for name in names if not name.startswith(tuple(ours))]
     arrows = [file for file in files if _suffix(file) in _ARROW_SUFFIXES]
@@ -192,12 +212,49 @@ def _files_in(folder: UPath, report: Callable[[str], None]) -> list[UPath]:
     if saved:
         _check_one_split(files, saved)
         files = [file for file in files if not _DATASET_EXTRA.fullmatch(file.name)]
-    data = [file for file in files if _suffix(file) in _DATA_SUFFIXES and not _NOTICE.match(file.name)]
+    candidates = [file for file in files if is_earlier or not _PROJECT_FILE.fullmatch(file.name)]
+    data = [file for file in candidates if _suffix(file) in _DATA_SUFFIXES and not _NOTICE.match(file.name)]
     # Beside other data, loose Arrow files are mostly a cache of it.
     data += [file for file in files if _suffix(file) in _ARROW_SUFFIXES and (file.parent in saved or not data)]
     chosen = data or [file for file in files if _suffix(file) in _OTHER_TEXT_SUFFIXES]
-    if not chosen:
-        raise UsageError(f"{folder} holds no file of a known format. Name other files with a glob.")
+    if not (is_earlier and chosen):
+        sizes = {
+            file: entries.get(file.path, {}).get("size") or 0 for file in candidates if not _NOTICE.match(file.name)
+        }
+        _check_chosen(folder, set(chosen), sizes)
     if left_out := sorted(set(map(str, files)) - set(map(str, chosen))):
         report(f"Leaving out {len(left_out)} other file(s) or linked folder(s) in {folder}, such as {left_out[0]}.")
     return chosen
+
+
+def _check_chosen(folder: UPath, chosen: set[UPath], sizes: dict[UPath, int]) -> None:
+    """Refuses a folder whose corpus seems to be in the files that are left out. `sizes` has all but the notices."""
+    read = [file for file in sizes if file in chosen]
+    others = [file for file in sizes if file not in chosen and not _is_media(file)]
+    documents = [file for file in others if _suffix(file) in _DOCUMENT_SUFFIXES]
+    unreadable = [file for file in others if not format_of_name(file)]
+
+    def size(files: Sequence[UPath]) -> int:
+        return sum(sizes[file] for file in files)
+
+    # Notes and settings come as text or JSON, and a table or JSON Lines is there to be read.
+    may_be_notes = all(format_of_name(file) == "text" or _suffix(file) == ".json" for file in read)
+    if len(documents) > len(read) and size(documents) > size(read):
+        raise UsageError(
+            f"{folder} holds {len(documents)} documents, such as {documents[0].name}, beside data files, such as "
+            f"{read[0].name}. Name those to read with a glob, as in '{folder}/**/*{_suffix(documents[0])}'."
+        )
+    if not read:
+        fault = f"{folder} holds no file of a known format, other than a README or the like."
+    elif may_be_notes and size(unreadable) > 10 * size(read):
+        fault = f"Of {folder}, only {len(read)} small file(s) would be read, such as {read[0].name}."
+    else:
+        return
+    if unreadable:
+        largest = max(unreadable, key=sizes.__getitem__)
+        fault += f" {largest.name} is not read. {_ADVICE.get(_suffix(largest), '')}".rstrip()
+    raise UsageError(f"{fault} To choose the files yourself, name them or give a glob.")
+
+
+def _is_media(file: UPath) -> bool:
+    return (mimetypes.guess_type(file.name)[0] or "").startswith(("image/", "audio/", "video/"))

@@ -20,7 +20,7 @@ from dlmjax.data.corpus import Generated, RawCorpus
 from dlmjax.data.json_records import Placed
 from dlmjax.data.pieces import Piece, ReadOptions
 from dlmjax.data.records import pieces_of
-from dlmjax.data.text import BadRecord
+from dlmjax.data.text import BadRecord, LeftOut
 
 _KINDS = 'strings, or records such as {"text": "..."}'
 # Grain gives an endless dataset the length sys.maxsize, and a slice of one a share of that.
@@ -79,7 +79,7 @@ class MemoryCorpus(RawCorpus):
         for item in self._read_all(checksum.update):
             if isinstance(item, Piece):
                 first_piece = first_piece or item
-            elif self.options.skip_bad_records:
+            elif self.options.skip_bad_records or isinstance(item, LeftOut):
                 first_fault = first_fault or item
             else:
                 raise UsageError(f"{item} Or set data.skip_bad_records=True.")
@@ -100,14 +100,16 @@ class MemoryCorpus(RawCorpus):
     def _read_all(self, note: Callable[[bytes], None]) -> Iterator[Piece | BadRecord]:
         placed = (_placed(item, f"{self.name}[{index}]", self.options) for index, item in enumerate(self._records))
         for item in pieces_of(placed, self.options):
-            note(json.dumps(_content(item) if isinstance(item, Piece) else str(item)).encode())
+            note(json.dumps(_content(item) if isinstance(item, Piece) else str(item), default=str).encode())
             yield item
 
 
 def _content(piece: Piece) -> tuple[Any, ...]:
-    """Leaves out the keys, which follow from the rest. Records from before there were preferences keep their hash."""
-    content = piece._replace(place="", record=None, fields=None)[:-1]
-    return content[:-1] if piece.rejected is None else content
+    """Leaves out the keys, which follow from the rest. Records that need no later field keep their earlier hash."""
+    content = piece.text, piece.ends_document, piece.prompt, piece.earlier_turns, "", None, piece.system, None
+    if piece.answers or piece.tools or piece.is_continuation:
+        return *content, piece.rejected, piece.answers, piece.tools
+    return content if piece.rejected is None else (*content, piece.rejected)
 
 
 def _placed(item: Any, place: str, options: ReadOptions) -> Placed | BadRecord:

@@ -5,12 +5,12 @@ import functools
 import hashlib
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any, Literal, NamedTuple
+from typing import Any, ClassVar, Literal, NamedTuple
 
 from dlmjax.core.errors import UsageError
-from dlmjax.data.chat import Message
 from dlmjax.data.fields import ROLES, Fields, match_fields
 from dlmjax.data.files import Format
+from dlmjax.data.messages import Message, Tool, as_text
 
 PIECE_CHARS = 1 << 15
 # Subword tokenizers start a new word at a lone space, so a cut there changes no token.
@@ -39,6 +39,9 @@ class ReadOptions:
     rejected_field: str | None = None
     prompts_alone: bool = False
 
+    is_earlier: ClassVar[bool] = False
+    """Whether folders, chats and preferences are read as they were before reader 4, for a run that began then."""
+
     def __post_init__(self) -> None:
         if self.chat_history is not None and self.chat_history < 0:
             raise UsageError(f"chat_history cannot be negative; got {self.chat_history}.")
@@ -56,7 +59,11 @@ class ReadOptions:
         return tuple((role, name) for role in ROLES if (name := getattr(self, f"{role}_field")))
 
     def match(self, fields: Sequence[str], place: str) -> Fields:
-        return match_fields(fields, place, self.named_fields, self.prompts_alone)
+        return match_fields(fields, place, self.named_fields, self.prompts_alone, self.is_earlier)
+
+
+class EarlierOptions(ReadOptions):
+    is_earlier = True
 
 
 class Piece(NamedTuple):
@@ -67,7 +74,7 @@ class Piece(NamedTuple):
     prompt: str | None = None
     """Set for a pair, whose `text` is the response."""
     earlier_turns: Sequence[Message] | None = None
-    """Set for an assistant's turn in a conversation."""
+    """Set for an assistant's turn in a conversation. A transcript has both these and a `prompt`."""
     place: str = ""
     """The file and line of a pair or turn, whose rendering may yet fail."""
     record: Mapping[str, Any] | None = None
@@ -79,6 +86,9 @@ class Piece(NamedTuple):
     """Set for a preference, whose `text` is the chosen answer."""
     given_keys: tuple[int, int] | None = None
     """Set where the piece's own text does not tell its `keys`."""
+    answers: Sequence[Message] = ()
+    """The turns of `text` and `rejected`, where those are more than a content."""
+    tools: Sequence[Tool] = ()
 
     @property
     def keys(self) -> tuple[int, int]:
@@ -94,18 +104,25 @@ class Piece(NamedTuple):
         """The bytes of its prompt and answers."""
         if not self.is_example:
             return len(_utf8(self.text))
-        turns = [turn["content"] for turn in self.earlier_turns or ()]
+        turns = map(as_text, self.earlier_turns or ()) if self.prompt is None else ()
         return len(_utf8("".join([self.system, self.prompt or "", *turns, self.text, self.rejected or ""])))
 
     @property
     def new_texts(self) -> list[str]:
         """Its texts, less the turns that a chat's earlier answers had too."""
-        last_turn = self.earlier_turns[-1]["content"] if self.earlier_turns else ""
+        last_turn = self.earlier_turns[-1]["content"] if self.earlier_turns and self.prompt is None else ""
         return list(filter(None, (self.system, self.prompt, last_turn, self.text, self.rejected)))
 
     @property
     def is_prompt_alone(self) -> bool:
         return self.fields is not None and self.fields.by_role.keys().isdisjoint({"response", "messages", "text"})
+
+    @property
+    def is_continuation(self) -> bool:
+        """Whether its prompt is only the start that a preference's two texts share, and so no user's message."""
+        if self.fields is None or self.fields.is_earlier or self.earlier_turns:
+            return False
+        return self.rejected is not None and "prompt" not in self.fields.by_role
 
     @property
     def is_example(self) -> bool:
@@ -119,7 +136,7 @@ def key_of(*texts: str) -> int:
 
 def record_keys(turns: Sequence[Message], *answers: str) -> tuple[int, int]:
     """A chat's prompt is its user's first message, so its answers, and chats that branch from it, stay together."""
-    record = key_of(*(turn["content"] for turn in turns if turn["role"] != "system"), *answers)
+    record = key_of(*(as_text(turn) for turn in turns if turn["role"] != "system"), *answers)
     opening = next((turn["content"] for turn in turns if turn["role"] == "user"), "")
     return key_of(opening) if opening.strip() else record, record
 

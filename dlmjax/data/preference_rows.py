@@ -5,6 +5,7 @@ from typing import Self
 
 import numpy as np
 
+from dlmjax.core.errors import UsageError
 from dlmjax.data.rows import Gaps, Row, RowOptions, check_overlong, history_gaps, lost_tokens, padded_row
 from dlmjax.data.selection import Documents, Selection
 
@@ -14,10 +15,11 @@ _TOKENS_A_READ = 1 << 24
 class PreferenceRows:
     """Each row is a prompt with its chosen answer, so any objective can train on them, and any bound score them.
 
-    A preference is too long if either of its answers is.
+    A preference is too long if either of its answers is. One whose answers differ only past the row's end teaches
+    nothing, and is left out unless the run `keeps_ties`.
     """
 
-    def __init__(self, selection: Selection, options: RowOptions, eos_id: int) -> None:
+    def __init__(self, selection: Selection, options: RowOptions, eos_id: int, keeps_ties: bool = False) -> None:
         self._selection = selection
         self._options = options
         self._eos_id = eos_id
@@ -33,9 +35,22 @@ class PreferenceRows:
         check_overlong(sizes, options)
         self.overlong = int(np.sum(sizes > options.seq_len))
         is_kept = (sizes <= options.seq_len) | (options.overlong == "truncate")
+        lost = lost_tokens(sizes, prompts, options.seq_len)
+        room = options.seq_len - (prompts - lost)
+        answers = starts + prompts + gaps.sizes
+        self.ties = 0
+        for cut in np.flatnonzero(is_kept & (np.minimum(chosen, rejected) > room) & (not keeps_ties)):
+            both = selection.read(answers[cut], answers[cut] + chosen[cut] + room[cut])
+            if np.array_equal(both[: room[cut]], both[chosen[cut] :]):
+                is_kept[cut] = False
+                self.ties += 1
+        if self.ties and not is_kept.any():
+            raise UsageError(
+                f"All {self.ties:,} preference(s) are left out, as their two answers are the same once truncated to "
+                f"data.seq_len={options.seq_len}. Raise it."
+            )
         self._gaps = Gaps(gaps.starts[is_kept], gaps.sizes[is_kept])
         self.shortened = int(np.count_nonzero(self._gaps.sizes))
-        lost = lost_tokens(sizes, prompts, options.seq_len)
         self._documents = np.stack([starts + lost, prompts - lost, chosen, rejected], axis=1)[is_kept]
         self.tokens = int(np.minimum(prompts - lost + chosen, options.seq_len)[is_kept].sum())
 

@@ -13,15 +13,16 @@ from dlmjax.core.errors import UsageError
 from dlmjax.core.locks import locked
 from dlmjax.core.paths import is_local, write_json
 from dlmjax.data.corpus import RawCorpus
-from dlmjax.data.encoding import (
-    encode_pieces,
-)
+from dlmjax.data.encoding import Unknowns, encode_pieces
 from dlmjax.data.store import FORMAT_VERSION, READER_VERSION, Manifest, digest, read_manifests, shard_file
-from dlmjax.data.text import BadRecord
+from dlmjax.data.text import BadRecord, LeftOut
 from dlmjax.data.tokenizer import Tokenizer
 from dlmjax.data.tokenizer_specs import read_tokenizer
 
 _LISTED_FIELDS = 30
+_MAX_UNKNOWN_FRACTION = 0.1
+_MANY_UNKNOWN_TOKENS = 1_000_000
+"""With so many, a large corpus is judged by its start, and not after hours."""
 _FIX = "Nothing was changed: choose another folder, or delete this one first."
 
 
@@ -66,17 +67,21 @@ def prepare(
         inputs=inputs_of(corpus, tokenizer),
         stamp=stamp_of(corpus, tokenizer),
         sha256="",
-        reader=READER_VERSION,
+        reader=3 if corpus.options.is_earlier else READER_VERSION,
     )
+
+    def is_trusted(found: Manifest) -> bool:
+        return corpus.options.is_earlier or not found.may_be_misread
+
     finished = _find_finished(folder, manifest)
-    if finished and not finished.may_be_misread:
+    if finished and is_trusted(finished):
         return finished
     # Runs that share a cache may come here together. The second waits, and then finds the shard written.
     with locked(folder / f".shard-{shard}.lock", wait=True):
         finished = _find_finished(folder, manifest)
         if finished is None:
             return _write(corpus, folder, tokenizer, manifest, progress)
-        if not finished.may_be_misread:
+        if is_trusted(finished):
             return finished
         # An earlier reader's shard is kept only if it was right. A run may depend on it, so it is never replaced.
         manifest = _tokenize(corpus, tokenizer, manifest, lambda suffix, data: None, progress)
@@ -123,11 +128,18 @@ def _tokenize(
     preferences = False
     skipped = 0
     first_skipped = ""
+    left_out = 0
+    first_left_out = ""
+    unknown = Unknowns()
     read: list[str] = []
     left: list[str] = []
 
     def skip(fault: BadRecord) -> None:
-        nonlocal skipped, first_skipped
+        nonlocal skipped, first_skipped, left_out, first_left_out
+        if isinstance(fault, LeftOut):
+            left_out += 1
+            first_left_out = first_left_out or str(fault)
+            return
         if not corpus.options.skip_bad_records:
             raise fault.with_options()
         skipped += 1
@@ -150,9 +162,13 @@ def _tokenize(
         for fields in encoded.fields:
             read = _listed([*read, *fields.by_role.values()])
             left = _listed([*left, *fields.left])
+        unknown = unknown.plus(encoded.unknown)
+        if unknown.total >= _MANY_UNKNOWN_TOKENS:
+            _check_known(corpus, unknown)
         progress(documents, tokens)
-    if skipped and not documents and manifest.shards == 1:
-        raise UsageError(f"Every record of {corpus.name} is bad. {first_skipped}")
+    _check_known(corpus, unknown)
+    if (skipped or left_out) and not documents and manifest.shards == 1:
+        raise UsageError(f"Every record of {corpus.name} is bad. {first_skipped or first_left_out}")
     if corpus.stamps() != stamps:
         raise UsageError(f"{corpus.name} changed while it was read. Wait until it is written, and try again.")
     return dataclasses.replace(
@@ -167,7 +183,20 @@ def _tokenize(
         first_skipped=first_skipped,
         fields_read=read,
         fields_left=left,
+        left_out=left_out,
+        first_left_out=first_left_out,
+        unknown=unknown.total,
+        first_unknown=unknown.first,
     )
+
+
+def _check_known(corpus: RawCorpus, unknown: Unknowns) -> None:
+    if unknown.fraction > _MAX_UNKNOWN_FRACTION and not corpus.options.is_earlier:
+        raise UsageError(
+            f"The tokenizer lacks much of {corpus.name}: {unknown.fraction:.0%} of the tokens of its texts or prompts "
+            f"are the unknown token, the first in {unknown.first}. Use a tokenizer that has this script, such as "
+            "bytes, bpe:N or a multilingual model's, or remove those records."
+        )
 
 
 def _listed(names: Iterable[str]) -> list[str]:

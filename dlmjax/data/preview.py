@@ -13,17 +13,17 @@ _TEXT_TOKENS = 1000
 
 
 def describe_fields(manifests: Sequence[Manifest]) -> list[str]:
-    """Returns one line, or none for data that has no fields."""
-    if any(manifest.may_be_misread for manifest in manifests):
-        return [
-            "Note: an earlier dlmjax prepared these tokens. It could leave out an input, context or system field, "
-            "so check the first example."
-        ]
+    """Returns no line for data that has no fields."""
     read = dict.fromkeys(name for manifest in manifests for name in manifest.fields_read)
     left = dict.fromkeys(name for manifest in manifests for name in manifest.fields_left if name not in read)
-    if not read:
-        return []
-    return [f"Fields read: {', '.join(map(repr, read))}. Left out: {', '.join(map(repr, left)) or 'none'}."]
+    lines = [f"Fields read: {', '.join(map(repr, read))}. Left out: {', '.join(map(repr, left)) or 'none'}."]
+    if any(manifest.may_be_misread for manifest in manifests):
+        note = (
+            "Note: an earlier dlmjax prepared these tokens. It could leave out fields, tool calls and reasoning, and "
+            "it took no notice of labels. Prepare the files into a new folder if they have those."
+        )
+        return [*lines, note] if read else [note]
+    return lines if read else []
 
 
 def describe_example(tokens: np.ndarray, prompt_length: int, tokenizer: Tokenizer) -> str:

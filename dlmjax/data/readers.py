@@ -13,7 +13,7 @@ from dlmjax.data.json_records import json_records
 from dlmjax.data.pieces import PIECE_CHARS, Piece, ReadOptions, cut_document
 from dlmjax.data.records import pieces_of
 from dlmjax.data.tables import table_records
-from dlmjax.data.text import BadRecord, Misread, check_text, open_text, reading
+from dlmjax.data.text import BadRecord, LeftOut, Misread, check_text, open_text, reading
 
 
 def read_file(path: UPath, options: ReadOptions) -> Iterator[Piece | BadRecord]:
@@ -22,7 +22,7 @@ def read_file(path: UPath, options: ReadOptions) -> Iterator[Piece | BadRecord]:
     try:
         with reading(path):
             for item in _read(path, options):
-                if isinstance(item, Piece):
+                if isinstance(item, Piece | LeftOut):
                     is_empty = False
                 elif not options.skip_bad_records:
                     raise item
@@ -53,7 +53,7 @@ def _read(path: UPath, options: ReadOptions) -> Iterator[Piece | BadRecord]:
                 yield item._replace(fields=None) if isinstance(item, Piece) else item
         elif kind == "csv":
             rows = table_records(file, path, options.match, options.delimiter, options.quoting, options.multiline_cells)
-            yield from pieces_of(rows, options)
+            yield from pieces_of(rows, options, from_table=True)
         else:
             yield from pieces_of(json_records(file, path), options)
 
@@ -87,4 +87,6 @@ def _read_text(file: IO[str], path: UPath, options: ReadOptions) -> Iterator[Pie
 
 def _columns(names: Sequence[str], place: str, options: ReadOptions) -> list[str]:
     fields = options.match(names, place)
+    if fields.by_role.keys().isdisjoint({"text", "prompt", "messages"}):
+        return list(names)  # Any of them may hold the prompt that the record seems to lack.
     return list(dict.fromkeys([*fields.by_role.values(), *fields.labels.values()]))

@@ -1,133 +1,229 @@
 """Turns a record into documents: a text, a pair, a preference, or the turns of a chat."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
-from dlmjax.data.chat import Message, checked_messages, is_chat, with_history
-from dlmjax.data.fields import optional_field, pair_field, response_field, string_field
+from dlmjax.data.earlier_chats import earlier_turns
+from dlmjax.data.fields import Fields, is_empty, optional_field, pair_field, response_field, string_field
 from dlmjax.data.json_records import Placed
+from dlmjax.data.messages import (
+    ROLES,
+    Message,
+    as_json,
+    as_text,
+    checked_messages,
+    checked_tools,
+    is_chat,
+    parsed,
+    spells_turns,
+    with_history,
+)
 from dlmjax.data.pieces import Piece, ReadOptions, cut_document, record_keys
-from dlmjax.data.preferences import read_preference
-from dlmjax.data.text import BadRecord
+from dlmjax.data.preferences import read_preference, transcript_turns
+from dlmjax.data.text import BadRecord, LeftOut
 
 MAX_EXAMPLE_CHARACTERS = 4_000_000
 """A pair or a chat is tokenized whole, which takes a hundred times its size."""
 MAX_TURNS = 1000
 """Each answer is an example that repeats the turns before it."""
 
+_TO_IGNORE = "To leave the field out, rename it, or name a pair's fields with --prompt-field and --response-field."
 
-def pieces_of(records: Iterable[Placed | BadRecord], options: ReadOptions) -> Iterator[Piece | BadRecord]:
+
+def pieces_of(
+    records: Iterable[Placed | BadRecord], options: ReadOptions, from_table: bool = False
+) -> Iterator[Piece | BadRecord]:
     for record in records:
         if isinstance(record, BadRecord):
             yield record
             continue
         try:
-            yield from _read_record(record[1], record[0], options)
+            yield from _read_record(record[1], record[0], options, from_table)
         except BadRecord as fault:
             yield fault
+        except RecursionError:
+            yield BadRecord(f"{record[0]}: the record is nested too deeply. Fix or remove it.")
 
 
-def _read_record(record: Mapping[str, Any], place: str, options: ReadOptions) -> Iterator[Piece]:
-    """Finds any fault before it yields, so that a record is taken or skipped whole."""
+def _read_record(record: Mapping[str, Any], place: str, options: ReadOptions, from_table: bool) -> Iterable[Piece]:
+    """Finds any fault before it gives a piece, so that a record is taken or skipped whole."""
     fields = options.match(tuple(record), place)
-    roles = fields.by_role
     labels = {label: record[name] for label, name in fields.labels.items()}
-    if "text" in roles:
-        for piece in cut_document([string_field(record, roles["text"], place)]):
-            yield Piece(piece.text, piece.ends_document, place=place, record=labels, fields=fields)
-        return
-    system = optional_field(record, roles["system"], place) if "system" in roles else ""
-    if "rejected" in roles:
-        prompt, chosen, rejected = read_preference(record, roles, place)
-        piece = Piece(chosen, place=place, record=labels, fields=fields, rejected=rejected)
-        yield _with_prompt(piece, prompt, system, record, options)
-        return
-    if "prompt" in roles and "response" not in roles:
-        asked = record[roles["prompt"]]
-        prompt = checked_messages(asked, place) if is_chat(asked) else pair_field(record, roles["prompt"], place)
-        yield _with_prompt(Piece("", place=place, record=labels, fields=fields), prompt, system, record, options)
-        return
-    if "messages" in roles:
-        given: list[Message] = []
-        scored = checked_messages(record[roles["messages"]], place)
-    elif is_chat(record[roles["prompt"]]) or is_chat(record[roles["response"]]):
-        given, scored = _pair_as_turns(record, roles, place)
-    else:
-        prompt = _with_context(pair_field(record, roles["prompt"], place), record, roles, place)
-        response = response_field(record, roles["response"], place)
-        _within_limits([system, prompt, response], place)
-        yield Piece(response, prompt=prompt, place=place, record=labels, system=system, fields=fields)
-        return
-    turns = _with_system([*given, *scored], system)
-    first = max(1, len(turns) - len(scored))
-    answers = [index for index in range(first, len(turns)) if turns[index]["role"] == "assistant"]
-    if not answers:
-        raise BadRecord(f"{place}: no turn of the conversation is an answer with the role 'assistant'.")
-    contents = _within_limits([string_field(turn, "content", place) for turn in turns], place)
-    keys = record_keys(turns)
-    for index in answers:
-        earlier = with_history(turns[:index], options.chat_history)
-        yield Piece(contents[index], earlier_turns=earlier, place=place, record=labels, fields=fields, given_keys=keys)
+    if "text" in fields.by_role:
+        pieces = cut_document([string_field(record, fields.by_role["text"], place)])
+        return (Piece(piece.text, piece.ends_document, place=place, record=labels, fields=fields) for piece in pieces)
+    if from_table and not fields.is_earlier:
+        cells = (name for name in fields.by_role.values() if spells_turns(record[name]))
+        record = {**record, **{name: parsed(record[name], f"the cell {name!r}", place) for name in cells}}
+    return _Record(record, place, options, fields, labels).pieces()
 
 
-def _with_prompt(
-    piece: Piece, prompt: str | list[Message], system: str, record: Mapping[str, Any], options: ReadOptions
-) -> Piece:
-    """Completes a preference, or a prompt that has no answer."""
-    assert piece.fields is not None
-    roles = piece.fields.by_role
-    place = piece.place
-    answers = [string_field({"answer": answer}, "answer", place) for answer in (piece.text, piece.rejected or "")]
-    if isinstance(prompt, str):
-        prompt = _with_context(prompt, record, roles, place)
-        _within_limits([system, prompt, *answers], place)
-        return piece._replace(prompt=prompt, system=system)
-    *earlier, last = prompt
-    last = {**last, "content": _with_context(last["content"], record, roles, place)}
-    turns = _with_system([*earlier, last], system)
-    _within_limits([*(string_field(turn, "content", place) for turn in turns), *answers], place)
-    return piece._replace(
-        earlier_turns=with_history(turns, options.chat_history), given_keys=record_keys(turns, *answers)
-    )
+class _Record:
+    """A record that is no plain text."""
 
+    def __init__(
+        self, record: Mapping[str, Any], place: str, options: ReadOptions, fields: Fields, labels: Mapping[str, Any]
+    ) -> None:
+        self._record = record
+        self._place = place
+        self._options = options
+        self._read_turns = earlier_turns if fields.is_earlier else _known_turns
+        self._roles = fields.by_role
+        # A chat that has its last answer is read as a chat, unless its preference is asked for.
+        is_either = {"messages", "rejected"} <= self._roles.keys() and not options.rejected_field
+        if is_either and self._turns("messages")[-1]["role"] == "assistant":
+            fields = fields.without("response", "rejected")
+            self._roles = fields.by_role
+        self._fields = fields
+        self._system = optional_field(record, self._roles["system"], place) if "system" in self._roles else ""
+        self._history = self._read_history()
+        tools = checked_tools(self._value("tools"), place) if self._has("tools") else []
+        self._piece = Piece("", place=place, record=labels, fields=fields, tools=tools)
 
-def _pair_as_turns(
-    record: Mapping[str, Any], roles: Mapping[str, str], place: str
-) -> tuple[list[Message], list[Message]]:
-    """Reads TRL's conversational pairs, in which the prompt's own assistant turns are no examples."""
-    prompt = record[roles["prompt"]]
-    if not is_chat(prompt):
-        prompt = [{"role": "user", "content": pair_field(record, roles["prompt"], place)}]
-    response = record[roles["response"]]
-    if not is_chat(response):
-        response = [{"role": "assistant", "content": response_field(record, roles["response"], place)}]
-    *earlier, last = checked_messages(prompt, place)
-    last = {**last, "content": _with_context(last["content"], record, roles, place)}
-    return [*earlier, last], checked_messages(response, place)
+    def pieces(self) -> Iterable[Piece]:
+        roles = self._roles
+        if "rejected" in roles:
+            prompt, *answers = read_preference(self._record, self._fields, self._place, self._read_turns)
+            return [self._example(prompt, answers)]
+        if "prompt" in roles and "response" not in roles:
+            return [self._example(self._prompt(), [])]
+        self._check_label()
+        if "messages" in roles:
+            return self._chat([], self._turns("messages"))
+        prompt = self._prompt()
+        if is_chat(self._value("response")):
+            return self._chat(self._asked(prompt), self._turns("response"))
+        response = response_field(self._record, roles["response"], self._place)
+        if isinstance(prompt, list):
+            return self._chat(self._asked(prompt), [_as_answer(response)])
+        return [self._example(prompt, [response])]
 
-
-def _with_context(prompt: str, record: Mapping[str, Any], roles: Mapping[str, str], place: str) -> str:
-    for role in ("context", "input"):
-        context = optional_field(record, roles[role], place) if role in roles else ""
-        if context:
-            prompt += "\n\n" + context
-    return prompt
-
-
-def _with_system(turns: list[Message], system: str) -> list[Message]:
-    """Many templates take only one system turn, so two that differ are joined."""
-    if not system:
-        return turns
-    if turns[0]["role"] != "system":
-        return [{"role": "system", "content": system}, *turns]
-    parts = dict.fromkeys(filter(None, (system, turns[0]["content"])))
-    return [{"role": "system", "content": "\n\n".join(parts)}, *turns[1:]]
-
-
-def _within_limits(turns: list[str], place: str) -> list[str]:
-    if len(turns) > MAX_TURNS or sum(map(len, turns)) > MAX_EXAMPLE_CHARACTERS:
-        raise BadRecord(
-            f"{place}: a pair or chat may have {MAX_EXAMPLE_CHARACTERS:,} characters and {MAX_TURNS:,} turns at most. "
-            "Split this one."
+    def _example(self, prompt: str | list[Message], answers: Sequence[str | Message]) -> Piece:
+        """Returns a pair, a preference, or a prompt that has no answer."""
+        turns = list(map(_as_answer, answers))
+        texts = [self._checked(as_text(turn), "answer") for turn in turns]
+        piece = self._piece._replace(
+            text=texts[0] if texts else "",
+            rejected=texts[1] if len(texts) > 1 else None,
+            answers=turns if any(len(turn) > 2 for turn in turns) else (),
         )
+        is_transcript = isinstance(prompt, str) and len(answers) == 2 and not self._fields.is_earlier
+        transcript = transcript_turns(str(prompt)) if is_transcript else []
+        if isinstance(prompt, str) and not (self._history or piece.tools):
+            piece = piece._replace(prompt=self._with_context(prompt), system=self._system)
+            self._check_limits([self._system, piece.prompt or "", *texts])
+            if not transcript:
+                return piece
+        if transcript:  # Without a template it stays the text that it is.
+            piece = piece._replace(answers=[_as_answer(text.strip()) for text in texts])
+        asked = self._opened(self._asked(transcript or prompt), texts)
+        earlier = with_history(asked, self._options.chat_history)
+        return piece._replace(earlier_turns=earlier, given_keys=record_keys(asked, *texts))
+
+    def _chat(self, given: list[Message], scored: list[Message]) -> Iterator[Piece]:
+        """Returns an example for each answer among the `scored` turns."""
+        turns = [*given, *scored]
+        first = max(0 if self._system or self._history else 1, len(given))
+        answers = [index - len(turns) for index in range(first, len(turns)) if turns[index]["role"] == "assistant"]
+        if not answers:
+            raise BadRecord(f"{self._place}: no turn of the conversation is an answer with the role 'assistant'.")
+        turns = self._opened(turns)
+        answers = [index for index in answers if turns[index].get("weight", 1)]
+        if not answers:
+            raise LeftOut(f"{self._place}: every answer has the weight 0.")
+        piece = self._piece._replace(given_keys=record_keys(turns))
+        return (
+            piece._replace(
+                text=as_text(turns[index]),
+                earlier_turns=with_history(turns[:index], self._options.chat_history),
+                answers=[turns[index]] if len(turns[index]) > 2 else (),
+            )
+            for index in answers
+        )
+
+    def _prompt(self) -> str | list[Message]:
+        if is_chat(self._value("prompt")):
+            return self._turns("prompt")
+        return pair_field(self._record, self._roles["prompt"], self._place)
+
+    def _asked(self, prompt: str | list[Message]) -> list[Message]:
+        *earlier, last = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+        return [*earlier, {**last, "content": self._with_context(last["content"])}]
+
+    def _with_context(self, prompt: str) -> str:
+        fields = (self._roles[role] for role in ("context", "input") if role in self._roles)
+        contexts = (optional_field(self._record, field, self._place) for field in fields)
+        return "\n\n".join([prompt, *filter(None, contexts)])
+
+    def _opened(self, turns: list[Message], answers: Sequence[str] = ()) -> list[Message]:
+        """Puts the system turn and the history first. Many templates take only one system turn, so two are joined."""
+        own = int(turns[0]["role"] == "system")
+        turns = [*turns[:own], *self._history, *turns[own:]]
+        if self._system:
+            own = int(turns[0]["role"] == "system")
+            parts = dict.fromkeys(filter(None, (self._system, *(turn["content"] for turn in turns[:own]))))
+            turns[:own] = [{"role": "system", "content": "\n\n".join(parts)}]
+        texts = [self._checked(turn["content"] if len(turn) == 2 else as_json(turn), "content") for turn in turns]
+        self._check_limits([*texts, *answers], self._checked(as_json(self._piece.tools), "tools")[1:-1])
+        return turns
+
+    def _read_history(self) -> list[Message]:
+        """Takes a list of turns, or of pairs of a question and its answer."""
+        if not self._has("history"):
+            return []
+        history = self._value("history")
+        if isinstance(history, str) and history.lstrip().startswith("["):
+            history = parsed(history, "the history", self._place)
+        if is_chat(history):
+            return _known_turns(history, self._place)
+        if not isinstance(history, list | tuple) or not all(
+            isinstance(pair, list | tuple) and len(pair) == 2 for pair in history
+        ):
+            raise BadRecord(f"{self._place}: the history must be a list of [question, answer] pairs. {_TO_IGNORE}")
+        roles = "user", "assistant"
+        turns = [{"role": role, "content": text} for pair in history for role, text in zip(roles, pair, strict=True)]
+        return _known_turns(turns, self._place) if turns else []
+
+    def _check_label(self) -> None:
+        """Leaves out an answer that is labelled as bad, as in KTO's data."""
+        label = str(self._value("label")).strip().lower() if "label" in self._roles else ""
+        is_number = label in ("0", "0.0")
+        is_ktos = "messages" in self._roles or self._roles["response"].lower() == "completion"
+        if is_number and not is_ktos:
+            raise BadRecord(
+                f"{self._place}: its label 0 may be a class, or mark a bad answer as false does. {_TO_IGNORE}"
+            )
+        if is_number or label == "false":
+            raise LeftOut(f"{self._place}: its {self._roles['label']} is {label}.")
+
+    def _check_limits(self, turns: Sequence[str], tools: str = "") -> None:
+        if len(turns) > MAX_TURNS or sum(map(len, turns)) + len(tools) > MAX_EXAMPLE_CHARACTERS:
+            raise BadRecord(
+                f"{self._place}: a pair or chat may have {MAX_EXAMPLE_CHARACTERS:,} characters and {MAX_TURNS:,} "
+                "turns at most. Split this one."
+            )
+
+    def _checked(self, text: str, name: str) -> str:
+        return string_field({name: text}, name, self._place)
+
+    def _turns(self, role: str) -> list[Message]:
+        return self._read_turns(self._value(role), self._place)
+
+    def _has(self, role: str) -> bool:
+        return role in self._roles and not is_empty(self._value(role))
+
+    def _value(self, role: str) -> Any:
+        return self._record[self._roles[role]]
+
+
+def _known_turns(value: Any, place: str) -> list[Message]:
+    """Also takes one turn, and JSON. A speaker who is not known may be the one whose answers were to be learnt."""
+    value = parsed(value, "the conversation", place) if spells_turns(value) else value
+    turns = checked_messages([value] if isinstance(value, Mapping) else value, place)
+    if unknown := [turn["role"] for turn in turns if turn["role"] not in ROLES]:
+        raise BadRecord(f"{place}: the role {unknown[0][:40]!r} is not known. Rename it to one of {', '.join(ROLES)}.")
     return turns
+
+
+def _as_answer(answer: str | Message) -> Message:
+    return {"role": "assistant", "content": answer} if isinstance(answer, str) else answer

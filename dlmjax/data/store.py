@@ -20,7 +20,7 @@ from dlmjax.data.tokenizer import Tokenizer
 from dlmjax.data.tokenizer_specs import read_tokenizer
 
 FORMAT_VERSION = 1
-READER_VERSION = 3
+READER_VERSION = 4
 """Goes up when the same files and options may give other documents or rows. See `earlier.py`."""
 INDEX_DTYPE = np.dtype([("end", "<i8"), ("prompt_length", "<i8")])
 TURNS_DTYPE = np.dtype("<i8")
@@ -63,15 +63,27 @@ class Manifest:
     """Each document is a prompt, the chosen answer, an EOS, and the rejected answer."""
     turns: int | None = None
     """The entries of its `turns` file. None for a shard from before there were `keys` and `turns` files."""
+    left_out: int = 0
+    """Records whose label or weights say that they are not to be trained on."""
+    first_left_out: str = ""
+    unknown: int = 0
+    """Tokens that stand for text that the tokenizer lacks."""
+    first_unknown: str = ""
 
     @property
     def may_be_misread(self) -> bool:
-        """The first reader could drop fields and rows."""
-        return self.reader == 1
+        """The first reader could drop fields and rows, and the next two parts of chats and preferences."""
+        return self.reader == 1 or (self.pairs and self.reader < 4)
 
     @property
-    def skipped_note(self) -> str:
-        return f"Skipped {self.skipped:,} bad record(s). The first: {self.first_skipped}"
+    def notes(self) -> list[str]:
+        """Says what did not reach the tokens."""
+        notes = (
+            (self.skipped, "Skipped {:,} bad record(s). The first: {}", self.first_skipped),
+            (self.left_out, "Left out {:,} record(s) marked as not to be learnt. The first: {}", self.first_left_out),
+            (self.unknown, "{:,} token(s) are the tokenizer's unknown token. The first is in {}.", self.first_unknown),
+        )
+        return [note.format(count, first) for count, note, first in notes if count]
 
     def files_of_wrong_size(self, folder: UPath) -> list[tuple[UPath, int]]:
         """Lists each with the size that it should have."""

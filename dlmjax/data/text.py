@@ -42,6 +42,10 @@ class BadRecord(Misread):
         super().__init__(message, *options, "--skip-bad-records")
 
 
+class LeftOut(BadRecord):
+    """A record that says that it is not to be trained on. It is counted, and stops nothing."""
+
+
 @contextlib.contextmanager
 def reading(path: UPath | str, lines_read: Callable[[], int] | None = None) -> Iterator[None]:
     """Names the file in any error from reading or decompressing it."""

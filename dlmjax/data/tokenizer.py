@@ -140,6 +140,22 @@ class Tokenizer:
         added = self._backend.get_added_tokens_decoder()
         return {token.content: index for index, token in added.items() if token.special}
 
+    @functools.cached_property
+    def added_tokens(self) -> list[str]:
+        """The spellings that are cut out of a text before the model sees it, special or not."""
+        return [token.content for token in self._backend.get_added_tokens_decoder().values()]
+
+    def token_id(self, spelling: str) -> int | None:
+        return self._backend.token_to_id(spelling)
+
+    @functools.cached_property
+    def unknown_id(self) -> int | None:
+        """The id of text that the vocabulary lacks. A protein's X is a residue like any other."""
+        if self._residue_table:
+            return None
+        model = json.loads(self._backend.to_str())["model"]
+        return self.token_id(model["unk_token"]) if model.get("unk_token") else model.get("unk_id")
+
     @property
     def start_ids(self) -> list[int]:
         """The tokens, such as BOS, that Hugging Face's code puts before a text."""

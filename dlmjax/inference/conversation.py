@@ -4,7 +4,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from dlmjax.core.errors import UsageError
-from dlmjax.data.chat import ChatFormat, Message
+from dlmjax.data.chat import ChatFormat
+from dlmjax.data.messages import Message
 from dlmjax.data.text import NOT_TEXT
 from dlmjax.inference.language_model import LanguageModel
 from dlmjax.sampling import Sample

@@ -16,7 +16,8 @@ from dlmjax.core.errors import UsageError
 from dlmjax.core.paths import PathLike, as_path
 from dlmjax.core.patterns import Pattern, document_positions
 from dlmjax.core.types import Context
-from dlmjax.data.chat import ChatFormat, Message, checked_messages, is_chat
+from dlmjax.data.chat import ChatFormat
+from dlmjax.data.messages import Message, checked_messages, is_chat
 from dlmjax.data.text import NOT_TEXT
 from dlmjax.data.tokenizer import Tokenizer
 from dlmjax.inference.sample_text import with_spelt_trace, with_text

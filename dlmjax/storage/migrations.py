@@ -10,7 +10,8 @@ from typing import Any
 from upath import UPath
 
 from dlmjax.core.patterns import Pattern
-from dlmjax.data.chat import ChatFormat, Message
+from dlmjax.data.chat import ChatFormat
+from dlmjax.data.messages import Message
 from dlmjax.data.tokenizer import Tokenizer
 from dlmjax.data.tokenizer_specs import read_tokenizer
 from dlmjax.processes.choice import implied_process

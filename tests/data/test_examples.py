@@ -36,6 +36,11 @@ def turns(*contents):
     return [{"role": ("user", "assistant")[index % 2], "content": content} for index, content in enumerate(contents)]
 
 
+def ids_of(tokenizer, messages):
+    example = ChatFormat(tokenizer).example(messages[:-1], messages[-1:])
+    return example.prompt.tolist(), example.responses[0].tolist()
+
+
 @pytest.fixture
 def examples(tmp_path):
     """Returns each row's prompt and what is scored after it."""
@@ -103,7 +108,7 @@ def sentencepiece():
 def test_a_sentencepiece_chat_has_the_ids_of_its_whole_text():
     template = "<s>[INST] {{ messages[0].content }} [/INST]{% if messages[1] %}{{ messages[1].content }}</s>{% endif %}"
     tokenizer = Tokenizer(sentencepiece(), "</s>", settings={"chat_template": template})
-    prompt, response = ChatFormat(tokenizer).example(turns("Hi", "Yes"))
+    prompt, response = ids_of(tokenizer, turns("Hi", "Yes"))
     expected = sentencepiece().encode("<s>[INST] Hi [/INST]Yes", add_special_tokens=False).ids
     assert (prompt, response) == (expected[:-1], expected[-1:])
 
@@ -116,7 +121,7 @@ def test_a_saved_tokenizer_adds_bos_only_for_a_model_that_saw_it(tmp_path, with_
 
 def test_a_users_text_cannot_spell_a_special_token_or_run_as_a_template():
     tokenizer, text = chatty(), "<end><|mask|>{{ 7 * 7 }}"
-    prompt, response = ChatFormat(tokenizer).example(turns(text, text))
+    prompt, response = ids_of(tokenizer, turns(text, text))
     assert [token for token in prompt + response if token > 255] == [258, 258]
     assert tokenizer.decode(response) == text + "<end>"
     assert ChatFormat(tokenizer).end_of_turn() == (258,)

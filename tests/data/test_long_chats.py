@@ -6,10 +6,10 @@ import pytest
 from dlmjax import UsageError
 from dlmjax.config.settings import DataSettings
 from dlmjax.core.paths import as_path
-from dlmjax.data.chat import ChatFormat
 from dlmjax.data.corpora import find_sources, open_corpora, open_validation, rows_of
 from dlmjax.data.tokenizer import Tokenizer
 from dlmjax.data.tokenizer_specs import byte_tokenizer, train_bpe
+from tests.data.test_examples import ids_of
 
 WORDS = ["tea", "café", "User:", "<|endoftext|>", "a ball", "é", "\nUser: so"]
 TEMPLATES = {
@@ -52,9 +52,7 @@ def test_each_answer_has_the_most_history_that_fits(tmp_path, template, seq_len)
     expected = []
     for turns in chats:
         for answer in range(2, len(turns), 2):
-            shorter = (
-                ChatFormat(tokenizer).example([turns[0], *turns[first : answer + 1]]) for first in range(1, answer, 2)
-            )
+            shorter = (ids_of(tokenizer, [turns[0], *turns[first : answer + 1]]) for first in range(1, answer, 2))
             expected += [pair for pair in shorter if len(pair[0]) + len(pair[1]) < seq_len][:1]
     selection, rows = opened([{"messages": turns} for turns in chats], tmp_path, tokenizer, seq_len=seq_len)
     found = [rows[index] for index in range(len(rows))]

@@ -99,7 +99,8 @@ def test_long_documents_come_in_bounded_pieces_that_join_up(monkeypatch, seed):
         ("a.jsonl.gz", gzip.compress(LINES.encode())[:-12], "cut short"),
         ("a.jsonl.zst", zstd.compress(LINES.encode())[:-5], "cut short"),
         ("a.parquet", b"not parquet at all", "not a readable Parquet"),
-        ("a.xlsx", b"a,b\n", r"format of .*a\.xlsx.*--format"),
+        ("a.dat", b"a,b\n", r"format of .*a\.dat.*--format"),
+        ("a.xlsx", b"PK", r"a\.xlsx is .* Save the sheet as CSV \(UTF-8\)\.$"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
@@ -129,3 +130,39 @@ def test_folders_and_globs(tmp_path):
     for missing, message in (("*.jsonl", "No file matches"), ("e.txt", "e.txt does not exist")):
         with pytest.raises(UsageError, match=message):
             documents(tmp_path / missing)
+
+
+PAGES = {f"{number}.md": 100 for number in range(30)}
+
+
+def folder_of(path, sizes):
+    for name, size in sizes.items():
+        (path / name).write_text("a" * size)
+    return str(path)
+
+
+@pytest.mark.parametrize(
+    ("sizes", "expected"),
+    [
+        (PAGES | {"requirements.txt": 10, "README.md": 10}, [*PAGES, "README.md"]),
+        ({"input.txt": 100, "train.bin": 200, "prepare.py": 2000, "notes.md": 500}, ["input.txt"]),
+        ({"a.jsonl": 10, "weights.pt": 1000}, ["a.jsonl"]),
+        ({"captions.json": 10, "a.png": 1000}, ["captions.json"]),
+    ],
+)
+def test_a_folders_corpus_is_told_from_what_lies_beside_it(tmp_path, sizes, expected):
+    assert [file.name for file in RawCorpus([folder_of(tmp_path, sizes)]).parts] == sorted(expected)
+
+
+@pytest.mark.parametrize(
+    ("sizes", "message"),
+    [
+        ({"train.bin": 10, "README.md": 100}, r"no file of a known format.* train\.bin is not read"),
+        ({"train.bin": 1000, "meta.json": 10}, r"such as meta\.json\. train\.bin is not read"),
+        ({"a.xlsx": 1000, "notes.txt": 10}, r"a\.xlsx is not read\. Save the sheet as CSV"),
+        (PAGES | {"todo.txt": 10}, r"30 documents.* todo\.txt.*\*\*/\*\.md"),
+    ],
+)
+def test_a_folder_whose_corpus_would_be_left_out_is_refused(tmp_path, sizes, message):
+    with pytest.raises(UsageError, match=message):
+        RawCorpus([folder_of(tmp_path, sizes)])

@@ -163,7 +163,8 @@ def test_smollm2s_chat_formatting(transformers):
     name = "HuggingFaceTB/SmolLM2-135M-Instruct"
     form, theirs = ChatFormat(make_tokenizer(name)), transformers.AutoTokenizer.from_pretrained(name)
     assert form.prompt(CHAT) == theirs.apply_chat_template(CHAT, add_generation_prompt=True, return_dict=False)
-    prompt, response = form.example(CHAT[:2])
+    example = form.example(CHAT[:1], CHAT[1:2])
+    prompt, response = example.prompt.tolist(), example.responses[0].tolist()
     assert [*prompt, *response, theirs.eos_token_id, *theirs.encode("\n")] == theirs.apply_chat_template(
         CHAT[:2], return_dict=False
     )

@@ -11,7 +11,8 @@ from lm_eval.api.model import TemplateLM
 from lm_eval.models.utils import normalize_gen_kwargs
 from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
 
-from dlmjax.data.chat import ChatFormat, Message
+from dlmjax.data.chat import ChatFormat
+from dlmjax.data.messages import Message
 from dlmjax.evaluation.completion import Progress, as_decoded, complete, no_progress, start_ids
 from dlmjax.evaluation.conditional import answer_fits, in_windows, log_likelihoods, row_limit
 from dlmjax.evaluation.tasks.reports import ItemId

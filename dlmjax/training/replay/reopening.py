@@ -46,5 +46,5 @@ def _from_stores(workdir: UPath, record: RunRecord, settings: Settings, tokenize
         selections = [reopen_selection(part, workdir) for part in record.training]
     except UsageError:
         return None
-    rows = rows_of(selections, settings.data, tokenizer, "training", lambda line: None)
+    rows = rows_of(selections, settings.data, tokenizer, "training", lambda line: None, record.reader)
     return Corpora(selections, held_out=(), train=rows, held_out_rows=(), names=record.names, held_out_names=())
