@@ -22,7 +22,10 @@ _GROUP_PIECES = 4096
 
 
 class Unknowns(NamedTuple):
-    """Counts of tokens. Those of prompts are kept apart, as long prompts would hide that the answers are unknown."""
+    """Counts of tokens, in which a character that the tokenizer drops is an unknown one.
+
+    Those of prompts are kept apart, as long prompts would hide that the answers are unknown.
+    """
 
     in_prompts: int = 0
     prompt_tokens: int = 0
@@ -106,7 +109,7 @@ def encode_pieces(corpus: RawCorpus, pieces: Iterable[Piece], tokenizer: Tokeniz
         fields = {id(piece.fields): piece.fields for piece in group if piece.fields}
         preferences = True in places_by_preference
         arrays = np.concatenate(parts), np.array(index, INDEX_DTYPE), tally.take(), np.array(turns, TURNS_DTYPE)
-        yield Encoded(*arrays, pairs, preferences, fields.values(), _unknowns(encoded, tokenizer.unknown_id))
+        yield Encoded(*arrays, pairs, preferences, fields.values(), _unknowns(encoded, tokenizer))
 
 
 class _ExampleEncoder:
@@ -122,7 +125,7 @@ class _ExampleEncoder:
         for piece in pieces:
             try:
                 tokens = self._encode(piece)
-            except UsageError as error:
+            except (UsageError, RecursionError) as error:  # A call's arguments may be nested without end.
                 skip(BadRecord(f"{piece.place}: {error}"))
             else:
                 yield tokens
@@ -152,16 +155,17 @@ class _ExampleEncoder:
         return np.concatenate([chosen, [eos_id], rejected])
 
 
-def _unknowns(encoded: Sequence[_Tokens], unknown_id: int | None) -> Unknowns:
-    if unknown_id is None or not encoded:
-        return Unknowns()
-    prompts = np.concatenate([tokens.prompt for tokens in encoded]) == unknown_id
-    texts = np.concatenate([tokens.text for tokens in encoded]) == unknown_id
-    first = ""
-    if prompts.any() or texts.any():
-        piece = next(tokens.piece for tokens in encoded if unknown_id in tokens.prompt or unknown_id in tokens.text)
-        first = piece.place or f"the text {piece.text[:40]!r}"
-    return Unknowns(int(prompts.sum()), len(prompts), int(texts.sum()), len(texts), first)
+def _unknowns(encoded: Sequence[_Tokens], tokenizer: Tokenizer) -> Unknowns:
+    def count(ids: np.ndarray, text: str) -> tuple[int, int]:
+        dropped = tokenizer.dropped_characters(text)
+        return int(np.count_nonzero(ids == tokenizer.unknown_id)) + dropped, len(ids) + dropped
+
+    found = Unknowns()
+    for piece, prompt, text, _ in () if tokenizer.knows_all_text else encoded:
+        asked = "".join([piece.system, piece.prompt or "", *map(as_text, piece.earlier_turns or ())])
+        own = Unknowns(*count(prompt, asked), *count(text, piece.text + (piece.rejected or "")))
+        found = found.plus(own._replace(first=piece.place or f"the text {piece.text[:40]!r}") if own.total else own)
+    return found
 
 
 def _groups(pieces: Iterable[Piece]) -> Iterator[list[Piece]]:

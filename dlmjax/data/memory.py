@@ -130,7 +130,12 @@ def _placed(item: Any, place: str, options: ReadOptions) -> Placed | BadRecord:
 
 
 def _plain(value: Any) -> Any:
-    return value.tolist() if isinstance(value, np.ndarray | np.generic) else value
+    """pandas gives arrays for lists, also within a chat's turns."""
+    value = value.tolist() if isinstance(value, np.ndarray | np.generic) else value
+    if isinstance(value, dict):
+        return {key: _plain(item) for key, item in value.items()}
+    is_nested = isinstance(value, list) and value and isinstance(value[0], dict | np.ndarray)
+    return list(map(_plain, value)) if is_nested else value
 
 
 def _is_tokenized(item: Any, options: ReadOptions) -> bool:

@@ -45,7 +45,7 @@ def parsed(value: Any, what: str, place: str) -> Any:
     """Reads a list or an object that is written as text: in JSON, or as Python prints it."""
     if not isinstance(value, str):
         return value
-    for parse in (json.loads, ast.literal_eval):
+    for parse in (json.loads, lambda text: json.loads(json.dumps(ast.literal_eval(text)))):
         try:
             return parse(value.strip())
         except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
@@ -134,11 +134,10 @@ def _read_turn(given: Mapping[str, Any], place: str) -> Iterator[Message]:
     content: Any = turn.get("content", turn.get("value"))
     if not isinstance(speaker, str):
         raise BadRecord(f"{place}: {NO_CONVERSATION}")
-    speaker = speaker.strip().lower()
-    role = _SPEAKERS.get(speaker, speaker)
+    role = _SPEAKERS.get(speaker.strip().lower(), speaker)
     reasonings = [turn[key] for key in REASONING_KEYS if turn.get(key)]
     calls = [turn[key] for key in _CALL_KEYS if turn.get(key)]
-    if speaker in _CALL_KEYS:
+    if speaker.strip().lower() in _CALL_KEYS:
         reasoning, call = split_reasoning(content) if str(content).lstrip().startswith(THINK) else ("", content)
         role, content = "assistant", reasoning
         calls.append(call)

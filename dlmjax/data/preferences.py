@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from dlmjax.data.fields import Fields, pair_field
-from dlmjax.data.messages import Message, is_chat
+from dlmjax.data.messages import Message, as_text, is_chat
 from dlmjax.data.text import BadRecord
 
 ReadTurns = Callable[[Any, str], list[Message]]
@@ -107,20 +107,24 @@ def _of_conversations(
     prompt: str | list[Message] | None, chosen: list[Message], rejected: list[Message], place: str, is_earlier: bool
 ) -> Preference:
     *earlier, last = chosen
-    if earlier != rejected[:-1] or {last["role"], rejected[-1]["role"]} != {"assistant"}:
+    if _said(earlier) != _said(rejected[:-1]) or {last["role"], rejected[-1]["role"]} != {"assistant"}:
         raise BadRecord(f"{place}: the two conversations must be the same up to their last turn, the assistant's.")
     turns: list[Message] = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt or []
     # Whole conversations repeat the prompt, if the record has one beside them.
     if isinstance(prompt, str):
-        said = [turn["content"].strip() for turn in earlier if turn["role"] == "user" or is_earlier]
-        is_whole = any(is_earlier or prompt.strip() in text or text in prompt for text in said)
-        if said and not is_whole:
+        asked = [turn["content"].strip() for turn in earlier if turn["role"] == "user" or is_earlier]
+        is_whole = any(is_earlier or prompt.strip() in text or text in prompt for text in asked)
+        if asked and not is_whole:
             raise BadRecord(f"{place}: the prompt is no turn of the two conversations. Put it in them, or remove it.")
-        if not said and all(turn["role"] == "system" for turn in earlier):
+        if not asked and all(turn["role"] == "system" for turn in earlier):
             turns, earlier = [*earlier, *turns], []
     else:
-        is_whole = bool(earlier) and earlier[: len(turns)] == turns
+        is_whole = bool(earlier) and _said(earlier[: len(turns)]) == _said(turns)
     context = earlier if is_whole else [*turns, *earlier]
     if not context:
         raise BadRecord(f"{place}: no turn comes before the answers. Name the prompt's field (data.prompt_field).")
     return Preference(context, last, rejected[-1])
+
+
+def _said(turns: Sequence[Message]) -> list[tuple[str, str]]:
+    return [(turn["role"], as_text(turn)) for turn in turns]

@@ -194,7 +194,7 @@ def _check_known(corpus: RawCorpus, unknown: Unknowns) -> None:
     if unknown.fraction > _MAX_UNKNOWN_FRACTION and not corpus.options.is_earlier:
         raise UsageError(
             f"The tokenizer lacks much of {corpus.name}: {unknown.fraction:.0%} of the tokens of its texts or prompts "
-            f"are the unknown token, the first in {unknown.first}. Use a tokenizer that has this script, such as "
+            f"are unknown to it, the first in {unknown.first}. Use a tokenizer that has this script, such as "
             "bytes, bpe:N or a multilingual model's, or remove those records."
         )
 

@@ -81,7 +81,7 @@ class Manifest:
         notes = (
             (self.skipped, "Skipped {:,} bad record(s). The first: {}", self.first_skipped),
             (self.left_out, "Left out {:,} record(s) marked as not to be learnt. The first: {}", self.first_left_out),
-            (self.unknown, "{:,} token(s) are the tokenizer's unknown token. The first is in {}.", self.first_unknown),
+            (self.unknown, "{:,} token(s) are unknown to the tokenizer. The first is in {}.", self.first_unknown),
         )
         return [note.format(count, first) for count, note, first in notes if count]
 

@@ -95,7 +95,8 @@ class ChatTemplate:
         A model whose prompt opens the reasoning writes only the closing tag.
         """
         content = answer["content"]
-        if "reasoning_content" not in answer and (content.lstrip().startswith(THINK) or END_THINK in self.source):
+        knows_tags = THINK in self.source or END_THINK in self.source
+        if "reasoning_content" not in answer and (knows_tags or content.lstrip().startswith(THINK)):
             return split_reasoning(content)
         return reasoning_as_text(answer), content
 

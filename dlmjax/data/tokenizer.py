@@ -1,5 +1,6 @@
 """A Hugging Face `tokenizers` tokenizer that is sure to have an EOS and a mask token."""
 
+import collections
 import copy
 import functools
 import hashlib
@@ -145,6 +146,10 @@ class Tokenizer:
         """The spellings that are cut out of a text before the model sees it, special or not."""
         return [token.content for token in self._backend.get_added_tokens_decoder().values()]
 
+    @property
+    def knows_all_text(self) -> bool:
+        return self.unknown_id is None and self._alphabet is None
+
     def token_id(self, spelling: str) -> int | None:
         return self._backend.token_to_id(spelling)
 
@@ -155,6 +160,14 @@ class Tokenizer:
             return None
         model = json.loads(self._backend.to_str())["model"]
         return self.token_id(model["unk_token"]) if model.get("unk_token") else model.get("unk_id")
+
+    def dropped_characters(self, text: str) -> int:
+        """Counts what a BPE with no unknown token, and no tokens for bytes, leaves out of a text."""
+        if self._alphabet is None:
+            return 0
+        normalizer = self._backend.normalizer
+        counts = collections.Counter(normalizer.normalize_str(text) if normalizer else text)
+        return sum(count for letter, count in counts.items() if letter not in self._alphabet and not letter.isspace())
 
     @property
     def start_ids(self) -> list[int]:
@@ -208,6 +221,14 @@ class Tokenizer:
         backend = tokenizers.Tokenizer.from_str(self._backend.to_str())
         backend.encode_special_tokens = False
         return backend
+
+    @functools.cached_property
+    def _alphabet(self) -> set[str] | None:
+        """The characters of the vocabulary, if any other would be dropped."""
+        spec = json.loads(self._backend.to_str())
+        model = spec["model"]
+        has_bytes = model.get("byte_fallback") or "ByteLevel" in str([spec["normalizer"], spec["pre_tokenizer"]])
+        return None if has_bytes or model["type"] != "BPE" or model["unk_token"] else set("".join(model["vocab"]))
 
     @functools.cached_property
     def _is_bytes(self) -> bool:

@@ -17,7 +17,7 @@ from dlmjax.core.paths import PathLike, as_path
 from dlmjax.core.patterns import Pattern, document_positions
 from dlmjax.core.types import Context
 from dlmjax.data.chat import ChatFormat
-from dlmjax.data.messages import Message, checked_messages, is_chat
+from dlmjax.data.messages import Message, as_json, checked_messages, is_chat
 from dlmjax.data.text import NOT_TEXT
 from dlmjax.data.tokenizer import Tokenizer
 from dlmjax.inference.sample_text import with_spelt_trace, with_text
@@ -301,7 +301,7 @@ def _as_messages(prompt: Prompt, index: int) -> list[Message]:
     place = f"Prompt {index + 1}"
     messages = checked_messages([{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt, place)
     for message in messages:
-        _check_characters(message["role"] + message["content"], place)
+        _check_characters(as_json(message), place)
     return messages
 
 

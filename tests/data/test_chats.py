@@ -6,6 +6,7 @@ import random
 import re
 from pathlib import Path
 
+import numpy as np
 import pyarrow
 import pyarrow.parquet
 import pytest
@@ -249,10 +250,18 @@ def test_unknown_tokens_are_counted_and_many_are_refused(stored, name):
     with pytest.raises(UsageError, match="100% of the tokens"):
         stored([odd["response"]], tokenizer)
     (manifest,) = stored([*[{"prompt": "Say.", "response": "Thanks."}] * 20, odd], tokenizer).manifests
-    assert manifest.notes == ["2 token(s) are the tokenizer's unknown token. The first is in data[20]."]
+    assert manifest.notes == ["2 token(s) are unknown to the tokenizer. The first is in data[20]."]
+
+
+def test_characters_that_a_tokenizer_drops_count_as_unknown(stored):
+    tokenizer = Tokenizer(tokenizers.Tokenizer(tokenizers.models.BPE({"a": 0, "b": 1}, [])))
+    assert stored(["ab" * 20 + " c"], tokenizer).manifests[0].unknown == 1
+    with pytest.raises(UsageError, match="75% of the tokens"):
+        stored([{"prompt": "ab", "response": "accc"}], tokenizer)
 
 
 CHAT = [said("user", "Q"), said("assistant", "A")]
+DEEP_CALL = '{"name": "f", "arguments": ' + '{"a": ' * 600 + "1" + "}" * 601
 EACH = "{% for m in messages %}"
 
 
@@ -266,6 +275,7 @@ EACH = "{% for m in messages %}"
         (None, {"messages": [CHAT[0], said("function_call", "dim it")]}, "a tool call is text that cannot be read"),
         (None, {"messages": [CHAT[0], said("assistant", "", tool_calls=[call("f", a="\ud800")])]}, "surrogate"),
         (None, {"messages": [said("user", [{"type": "image", "value": "a.png"}]), CHAT[1]]}, "of type 'image'"),
+        (None, {"messages": [CHAT[0], said("function_call", DEEP_CALL)]}, "recursion|nested"),
         (None, {"messages": CHAT, "tools": [{"description": "d"}]}, "each tool must be"),
         (None, {"prompt": "Q", "response": "A", "history": "None of note."}, "the history must be"),
         (None, {"question": "Q", "answer": "A", "label": 0}, "label 0 may be a class"),
@@ -314,6 +324,12 @@ def test_a_prompt_under_an_unknown_name_is_seen_in_parquet_too(stored, tmp_path)
 def test_the_start_of_two_texts_is_not_made_a_users_turn(examples):
     record = {"chosen": "The sky is blue.", "rejected": "The sky is green.", "source": "set-1"}
     assert examples([record], tokenizer_with(TEMPLATES["any role"])) == [("The sky is", " blue. |  green.")]
+
+
+def test_the_arrays_of_a_pandas_frame_are_lists(examples):
+    turns = [CHAT[0], said("assistant", "", tool_calls=np.array([call("f", a=np.arange(2)), call("g")]))]
+    ((_, target),) = examples([{"messages": np.array(turns)}], tokenizer_with(TEMPLATES["knows tools"]))
+    assert target == '<call>f{"a": [0, 1]}<call>g{}<end>'
 
 
 def test_only_a_table_has_turns_in_a_text(examples, tmp_path):

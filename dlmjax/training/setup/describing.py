@@ -93,9 +93,13 @@ def _prompt_format(corpora: Corpora, tokenizer: Tokenizer) -> PromptFormat:
     # A bare prompt, too, may end as the plain template does.
     openings = "" if tokenizer.chat_template else ("System: ", "User: ", "Assistant: ")
 
+    # A header may differ after a tool's result or before reasoning, but no bare prompt holds a special token.
+    special = set(tokenizer.special_ids.values()) - {tokenizer.unknown_id}
+
     def is_chat(row: Row) -> bool:
-        prompt = tokenizer.decode(row.tokens[row.is_prompt].tolist())
-        return prompt.startswith(openings) and prompt.endswith(header)
+        ids = row.tokens[row.is_prompt].tolist()
+        prompt = tokenizer.decode(ids)
+        return not special.isdisjoint(ids) or (prompt.startswith(openings) and prompt.endswith(header))
 
     ends = [rows[index] for rows in corpora.train if len(rows) for index in (0, len(rows) - 1)]
     kinds = {is_chat(row) for row in ends if row.is_prompt.any()}
