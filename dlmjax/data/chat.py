@@ -13,17 +13,18 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from dlmjax.core.errors import UsageError
-from dlmjax.data.messages import END_THINK, THINK, Message, Tool, untagged
+from dlmjax.data.messages import END_THINK, THINK, Message, Tool, as_json, untagged
 from dlmjax.data.template import ChatTemplate
 from dlmjax.data.tokenizer import Tokenizer
 
 TRAINING_DATE = datetime.datetime(2024, 7, 26)
 """What a template takes for today in stored tokens, which must be the same on whatever day they are prepared."""
 
-# Put inside a marker that a message spells out, so that only the template's own become its token.
-_BREAK = "\U0010fffd"
+# Put inside a marker that a message spells out, so that only the template's own become its token. No text has
+# half a surrogate pair.
+_BREAK = "\udbff"
 # Put around a turn's number before its text, to find that in a template's output.
-_MARK = "\U0010fffc"
+_MARK = "\udbfe"
 _MARKED_NUMBER = re.compile(rf"{_MARK}(\d+){_MARK}")
 _BRACKETED = re.compile(r"<[^<>\s]*[a-zA-Z][^<>\s]*>|\[/?[A-Z_]+\]")
 _LONG_CHAT = 16
@@ -231,8 +232,9 @@ class ChatFormat:
         return starts
 
     def _render(self, turns: Sequence[Message], tools: Sequence[Tool] = (), **options: Any) -> str:
+        rendered = self._template.render(turns, tools, **options)
         # A template that prints a tool as Python does spells the break out.
-        return self._template.render(turns, tools, **options).replace(ascii(_BREAK)[1:-1], _BREAK)
+        return rendered.replace(ascii(_BREAK)[1:-1], _BREAK) if _BREAK in as_json(tools) else rendered
 
     def _encode(self, rendered: str) -> list[int]:
         ids = [token for part in rendered.split(_BREAK) for token in self._tokenizer.encode_markup(part)]

@@ -27,6 +27,7 @@ from dlmjax.data.messages import (
     untagged,
     with_calls_as_text,
 )
+from dlmjax.data.text import NOT_TEXT
 from dlmjax.data.tokenizer import Tokenizer
 
 PLAIN_TEMPLATE = (
@@ -87,7 +88,8 @@ class ChatTemplate:
         try:
             return self._template.render(messages=turns, **options)
         except Exception as error:  # A template is a program, and can fail in any way.
-            raise UsageError(f"The tokenizer's chat template refused the conversation: {error}") from None
+            reason = NOT_TEXT.sub("", str(error))
+            raise UsageError(f"The tokenizer's chat template refused the conversation: {reason}") from None
 
     def reasoning_and_rest(self, answer: Message) -> tuple[str, str]:
         """Returns an answer's reasoning, in tags, and the rest of its content.

@@ -361,6 +361,16 @@ def test_no_text_spells_a_marker_that_is_not_flagged_as_special(stored):
     assert markers(forged, "<call>") == markers("harmless")
 
 
+def test_texts_and_tools_come_back_letter_for_letter(examples):
+    text = "\U0010fffd\U0010fffc \\udbff <end>"
+    tokenizer = tokenizer_with("{{ tools[0].function if tools }}" + TEMPLATES["any role"])
+    records = [{"prompt": text, "response": text}, {"messages": CHAT, "tools": [{"name": "<end>"}]}]
+    assert examples(records, tokenizer) == [
+        (f"<user>{text}<end>\n<assistant>", f"{text}<end>"),
+        ("{'name': '<end>'}<user>Q<end>\n<assistant>", "A<end>"),
+    ]
+
+
 def test_other_added_tokens_and_an_answers_own_tags_stay_tokens(stored):
     tokenizer = tokenizer_with(TEMPLATES["cuts reasoning"])
     turns = [said("user", "<b><think>"), said("assistant", "<think>T</think>A")]
