@@ -20,7 +20,7 @@ def describe_fields(manifests: Sequence[Manifest]) -> list[str]:
     if any(manifest.may_be_misread for manifest in manifests):
         note = (
             "Note: an earlier dlmjax prepared these tokens. It could leave out fields, tool calls and reasoning, and "
-            "it took no notice of labels. Prepare the files into a new folder if they have those."
+            "it took no notice of labels. If the records have those, start a new run on the raw files."
         )
         return [*lines, note] if read else [note]
     return lines if read else []
