@@ -7,7 +7,7 @@ WORKERS := -n auto --maxprocesses 8 --dist worksteal
 CUDA ?= $(shell nvidia-smi 2>/dev/null | awk -F 'CUDA[A-Z ]* Version: *' 'NF > 1 { print ($$2 + 0 >= 13 ? 13 : 12); exit }')
 HAS_CUDA_JAX = $(shell $(PYTHON) -c 'from importlib.util import find_spec as f; print("yes" if f("jax_cuda13_plugin") or f("jax_cuda12_plugin") else "")')
 
-.PHONY: demo test test-slow test-tpu test-gpu-compiler test-gpu lint docs
+.PHONY: demo test test-slow test-endings test-tpu test-gpu-compiler test-gpu lint docs
 
 demo: $(VENV)/.core
 	$(BIN)/dlmjax train --config quickstart
@@ -22,7 +22,10 @@ test: $(VENV)/.test
 	$(BIN)/pytest -q $(WORKERS) -m "not slow and not heavy and not tpu and not gpu_compiler"
 
 test-slow: $(VENV)/.slow
-	$(BIN)/pytest -q $(WORKERS) -m "slow or heavy"
+	$(BIN)/pytest -q $(WORKERS) -m "(slow or heavy) and not grid"
+
+test-endings: $(VENV)/.test
+	$(BIN)/pytest -q $(WORKERS) -rP tests/training/test_endings.py
 
 # libtpu looks for a TPU whenever JAX starts, so it gets an environment of its own.
 test-tpu:

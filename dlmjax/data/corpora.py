@@ -143,7 +143,7 @@ def _sources(
 ) -> list[Source]:
     options = options_of(ReadOptions if reads_whole_chats(reader) else EarlierOptions, data)
     if items is not None:
-        return [MemoryCorpus(items, name, options, report)]
+        return [MemoryCorpus(items, name, options)]
     return [find_source(path, options, report, pick) for path in paths]
 
 

@@ -146,12 +146,13 @@ def find_files(
         else:
             raise UsageError(f"{given} does not exist. Give a file, a folder or a glob.")
         found.update((str(file), file) for file in pick(path, sorted(files, key=str)))
+    named = {str(as_path(given)) for given in inputs}
     for name, file in found.items():
         if is_local(file) and not file.is_file():
             raise UsageError(f"{file} is a broken link, or no plain file. Fetch it again, or leave it out.")
         plain = _COMPRESSION_SUFFIX.sub("", name)
-        if plain != name and plain in found:
-            report(f"Warning: both {plain} and {file.name} are read. If one is a copy, leave it out with a glob.")
+        if plain != name and plain in found and not is_earlier and not {plain, name} <= named:
+            raise UsageError(f"{file.name} may be a copy of {plain}. Leave one out with a glob, or rename it.")
     return list(found.values())
 
 

@@ -63,15 +63,15 @@ class Records:
 class MemoryCorpus(RawCorpus):
     """Reads records as the lines of a JSON Lines file are read. It is known by a hash of its documents."""
 
-    def __init__(self, items: Any, name: str, options: ReadOptions, report: Callable[[str], None]) -> None:
+    def __init__(self, items: Any, name: str, options: ReadOptions) -> None:
         super().__init__([], options)
         self._records = items if isinstance(items, Records) else Records(items, name)
         self.name = self._records.name
         self.is_synthetic = False
-        self._identity = self._survey(report)
+        self._identity = self._survey()
         self.parts = [Generated(self._identity, self._read_again)]
 
-    def _survey(self, report: Callable[[str], None]) -> str:
+    def _survey(self) -> str:
         """Meets every bad record before any long work, and returns the hash."""
         checksum = hashlib.sha256()
         first_piece: Piece | None = None
@@ -87,8 +87,12 @@ class MemoryCorpus(RawCorpus):
             raise UsageError(f"Every record of {self.name} is bad. {first_fault}")
         if first_piece is None:
             raise UsageError(f"{self.name} is empty: it holds no text, or is a generator that is spent. Give {_KINDS}.")
-        if os.path.isfile(first_piece.text):
-            report(f"Warning: {first_piece.place} is taken as text. To read that file, name it in data.train.")
+        first = next(iter(self._records))
+        if isinstance(first, str) and os.path.isfile(first) and not self.options.is_earlier:
+            raise UsageError(
+                f"{self.name}[0] is the name of a file. To read that file, name it in data.train. To train on the "
+                'name itself, give records such as {"text": "..."}.'
+            )
         return checksum.hexdigest()
 
     def _read_again(self) -> Iterator[Piece | BadRecord]:

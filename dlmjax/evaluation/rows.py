@@ -247,7 +247,7 @@ class HeldOut:
             if self._records is None:
                 corpus = RawCorpus(paths[source : source + 1], options)
             else:
-                corpus = MemoryCorpus(self._records, "data", options, lambda line: None)
+                corpus = MemoryCorpus(self._records, "data", options)
             if inputs_of(corpus, self.model.tokenizer) == inputs:
                 return corpus
         raise UsageError(

@@ -54,7 +54,7 @@ def stored(tmp_path):
     def store(data, tokenizer, **options):
         options = ReadOptions(**options)
         is_file = isinstance(data, Path)
-        corpus = RawCorpus([str(data)], options) if is_file else MemoryCorpus(data, "data", options, print)
+        corpus = RawCorpus([str(data)], options) if is_file else MemoryCorpus(data, "data", options)
         return open_store(corpus, tokenizer, as_path(tmp_path / "cache"), print)
 
     return store

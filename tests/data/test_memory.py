@@ -140,10 +140,10 @@ def test_a_mistake_names_the_item_and_the_fix(tmp_path, make, message):
         opened(tmp_path, make())
 
 
-def test_a_file_name_among_the_texts_gets_a_warning():
-    said = []
-    find_sources(DataSettings(), said.append, [__file__])
-    assert "name it in data.train" in said[0]
+def test_a_file_name_in_place_of_a_text_is_refused():
+    with pytest.raises(UsageError, match=r"name it in data\.train"):
+        find_sources(DataSettings(), print, [__file__])
+    assert find_sources(DataSettings(), print, [{"text": __file__}])[0]
 
 
 @pytest.mark.parametrize("wrap", [lambda items: items, iter])

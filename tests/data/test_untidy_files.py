@@ -202,11 +202,11 @@ def test_a_broken_link_is_not_passed_over(tmp_path, save, given):
         RawCorpus([str(tmp_path / given)])
 
 
-def test_a_file_beside_its_compressed_copy_gets_a_warning(tmp_path, save):
+def test_a_file_beside_its_compressed_copy_is_refused(tmp_path, save):
     save("a.txt", "a")
     save("a.txt.gz", gzip.compress(b"a"))
-    RawCorpus([str(tmp_path)], report=(said := []).append)
-    assert said[0].startswith(f"Warning: both {tmp_path}/a.txt and a.txt.gz are read")
+    with pytest.raises(UsageError, match=r"a\.txt\.gz may be a copy of"):
+        RawCorpus([str(tmp_path)])
 
 
 def test_a_store_is_not_written_over_its_own_input(tmp_path, save):

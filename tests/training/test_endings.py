@@ -1,5 +1,6 @@
 """Training, the bound and decoding agree on how a text ends, on sources whose entropy is known."""
 
+import itertools
 import math
 
 import numpy as np
@@ -13,6 +14,11 @@ TOKENS = LENGTHS.mean() + 1  # With the EOS.
 ENTROPY = {"text": math.log(len(LETTERS) * len(LENGTHS)) / TOKENS, "pairs": math.log(len(LENGTHS)) / TOKENS}
 PRESETS = ("plain", "tiny", "pairs", "task", "quickstart", "small")
 OBJECTIVES = ("pcd", "masked", "ar", "block", "hybrid")
+GRID = list(itertools.product(PRESETS, OBJECTIVES, ENTROPY))
+SAMPLED = {
+    "text": ("quickstart", "tiny", "task", "pairs", "tiny"),
+    "pairs": ("pairs", "tiny", "quickstart", "task", "pairs"),
+}
 SAMPLES = 768
 
 
@@ -45,11 +51,15 @@ def measure(preset, objective, kind, workdir):
     return bound["nelbo"] - ENTROPY[kind], bound["nelbo_stderr"], np.mean(list(map(len, samples))) / LENGTHS.mean()
 
 
+def case(preset, objective, kind):
+    """Each objective and kind of data is a slow test under one preset. `make test-endings` runs all sixty."""
+    is_sampled = preset == SAMPLED[kind][OBJECTIVES.index(objective)]
+    return pytest.param(preset, objective, kind, marks=() if is_sampled else pytest.mark.grid)
+
+
 @pytest.mark.slow
 @pytest.mark.optimized
-@pytest.mark.parametrize("kind", ENTROPY)
-@pytest.mark.parametrize("objective", OBJECTIVES)
-@pytest.mark.parametrize("preset", PRESETS)
+@pytest.mark.parametrize(("preset", "objective", "kind"), list(itertools.starmap(case, GRID)))
 def test_the_bound_is_true_and_tight_and_samples_end_as_the_data_do(preset, objective, kind, tmp_path):
     gap, error, length = measure(preset, objective, kind, tmp_path)
     print(f"{gap:+.3f} ± {error:.3f} nats from the entropy, and {length:.2f} of the mean length")

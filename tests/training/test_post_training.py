@@ -284,6 +284,12 @@ def test_a_reward_gets_each_rows_own_columns_and_a_run_with_no_signal_fails(file
     assert set(seen) <= {tuple(record.values()) for record in records}
 
 
+def test_preferences_that_are_all_ties_are_refused(files, tmp_path):
+    ties = [{"prompt": f"{n}=", "chosen": "a", "rejected": "a"} for n in range(40)]
+    with pytest.raises(UsageError, match="same chosen and rejected"):
+        Trainer(preference_config(files), tmp_path, data=ties, quiet=True)
+
+
 def test_a_dry_run_checks_the_reward_and_a_reward_needs_an_objective_that_reads_it(files, tmp_path):
     assert main([*reward_flags(files, tmp_path, {}), "--dry-run"]) == 0
     assert main([*reward_flags(files, tmp_path, {"rollout.reward": "gone.py"}), "--dry-run"]) == 2

@@ -4,6 +4,8 @@ import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+
 from dlmjax.config.parsing import with_values_set
 from dlmjax.config.settings import RolloutSettings, Settings
 from dlmjax.core.errors import UsageError
@@ -92,6 +94,9 @@ def with_records(corpora: Corpora, objective: Objective) -> Corpora:
     if not method.reads_rejected:
         return corpora
     train = [rows.with_rejected() for rows in corpora.train if isinstance(rows, PreferenceRows)]
+    pairs = (rows[index] for rows in train for index in range(len(rows)))
+    if not any(row.rejected and not np.array_equal(row.tokens, row.rejected.tokens) for row in pairs):
+        raise UsageError("Every preference has the same chosen and rejected answer. Check the fields that are read.")
     return dataclasses.replace(corpora, train=train)
 
 
