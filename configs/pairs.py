@@ -12,8 +12,8 @@ def get_config() -> ConfigDict:
     # An answer starts from nothing but masks, so t must reach 1.
     config.objective.update(weight_cap=3.0, t_range=(0.2, 1.0), masked_tails=True)
     config.objective.block.size = 4
-    config.optimizer.update(learning_rate=0.01, embedding_learning_rate=0.02, decay_share=0.6, final_ratio=0.0)
-    config.train.steps = 3000
+    config.optimizer.update(learning_rate=0.007, embedding_learning_rate=0.014, decay_share=0.6, final_ratio=0.0)
+    config.train.steps = 6000
     config.log.every = 10
-    config.decoding.block_size = 4
+    config.decoding.update(block_size=8, eos_last=True)
     return config

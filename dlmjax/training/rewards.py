@@ -163,7 +163,8 @@ def _bound(reward: Reward, attempts: Sequence[Attempt]) -> tuple[list[Any], dict
         for answer, chat in zip(answers, is_chat, strict=True)
     ]
     parameters = inspect.signature(reward).parameters
-    arguments, keywords = [], {}
+    arguments: list[Any] = []
+    keywords = {}
     for name, meaning in meanings.items():
         parameter = parameters.get(name)
         if meaning not in values and parameter and parameter.default is not parameter.empty:

@@ -206,9 +206,14 @@ def set_up(settings: Settings, workdir: UPath, report: Report, own: Own = _NONE_
     if not rewards:
         return run
     problems, valid_problems = read_problems(*find(lambda line: None), corpora, settings.data.holdout, rollouts.texts)
+
+    def check_all() -> None:
+        for reward, asked in zip([*rewards, *valid_rewards], [*problems, *valid_problems], strict=False):
+            if reward:
+                check_problems(reward, asked)
+
     if not stored:
-        checked = zip([*rewards, *valid_rewards], [*problems, *valid_problems], strict=False)
-        hosts.from_leader(lambda: [check_problems(reward, own) for reward, own in checked if reward], patient=True)
+        hosts.from_leader(check_all, patient=True)
     return dataclasses.replace(run, problems=problems, valid_problems=valid_problems)
 
 
