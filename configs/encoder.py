@@ -27,5 +27,5 @@ def get_config() -> ConfigDict:
     config.train.batch_size = 4
     config.log.every = 10
     config.eval.update(every=0, rows=16, samples=0)
-    config.checkpoint.update(every=0, minutes=10, keep=1)
+    config.checkpoint.update(every=0, minutes=10, keep=2)
     return config

@@ -14,6 +14,6 @@ def get_config() -> ConfigDict:
     config.train.update(steps=800, batch_size=16)
     config.log.update(every=1, tensorboard=False)
     config.eval.update(every=0, rows=128, samples=0)
-    config.checkpoint.update(every=0, minutes=5, keep=1)
+    config.checkpoint.update(every=0, minutes=5, keep=2)
     config.decoding.block_size = None
     return config

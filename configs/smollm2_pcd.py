@@ -13,5 +13,5 @@ def get_config() -> ConfigDict:
     config.optimizer.update(learning_rate=3e-4, warmup_steps=10, schedule="wsd", weight_decay=0.0)
     config.train.update(steps=100, batch_size=4)
     config.eval.update(every=20, rows=48, sample_tokens=24)
-    config.checkpoint.update(every=50, keep=1)
+    config.checkpoint.update(every=50, keep=2)
     return config

@@ -35,7 +35,17 @@ def test_a_password_in_a_data_url_is_neither_stored_nor_printed(corpus, tmp_path
     printed = "".join(capsys.readouterr())
     assert "***@host/missing.jsonl" in printed
     assert "s3cret" not in printed
-    assert default_names(["ftp://ada:s3cret@host/*.jsonl"]) == ["host"]
+    assert default_names(["ftp://ada:s3cret@host/*.jsonl"]) == default_names(["ftp://token@host/*"]) == ["host"]
+
+
+def test_a_note_on_a_record_and_an_error_in_python_hide_a_password(tmp_path, capsys):
+    url = "memory://ada:s3cret@host/pairs.jsonl"
+    as_path(url).write_text("\n".join(json.dumps({"prompt": "Q", "response": "A", "label": bool(n)}) for n in (0, 1)))
+    assert main(["prepare", url, "--out", url, "--out", str(tmp_path / "store")]) == 0
+    assert [path for path, content in snapshot(tmp_path).items() if b"s3cret" in content] == []
+    assert "s3cret" not in "".join(capsys.readouterr())
+    with pytest.raises(dlmjax.UsageError, match=r"://\*\*\*@host/missing"):
+        dlmjax.train({"data": {"train": url.replace("pairs", "missing")}}, tmp_path / "run")
 
 
 @pytest.mark.parametrize(
@@ -69,6 +79,7 @@ def test_a_workdir_that_names_a_python_file_never_runs_it_unasked(tmp_path, caps
     assert main(flags) == 0
     config = json.loads((workdir / "config.json").read_text().replace("own.py", "theirs.py"))
     config["eval"]["measures"] = [f"{theirs}:check"]
+    config["eval"]["tasks"] = [str(tmp_path / "missing.yaml")]  # A task's file can name Python too.
     (workdir / "config.json").write_text(json.dumps(config))
     shutil.rmtree(workdir / "stores")
 

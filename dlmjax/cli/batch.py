@@ -15,7 +15,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     flag("--losses", action="store_true", help="also compute each row's loss, with the last checkpoint before the step")
     flag("--worst", type=positive, metavar="K", help="show only the K rows with the highest loss")
-    flag("--code", metavar="FILE", help="a Python file that defines the run's own objective, process or network")
+    flag("--code", metavar="FILE", help="a Python file that defines the run's own objective, process, network or task")
     add_json_argument(parser)
 
 

@@ -40,7 +40,9 @@ def add_model_arguments(parser: argparse.ArgumentParser, sharding: bool = True) 
     if not sharding:
         return
     group = parser.add_argument_group("running the model")
-    group.add_argument("--code", metavar="FILE", help="a Python file that defines the model's own process or network")
+    group.add_argument(
+        "--code", metavar="FILE", help="a Python file that defines the model's own process, network or task"
+    )
     group.add_argument(
         "--fsdp", type=positive, default=1, help="the number of devices to shard the weights over (default: 1)"
     )

@@ -5,6 +5,8 @@ import sys
 from collections.abc import Iterable
 from typing import Any
 
+from dlmjax.core.credentials import hide_credentials
+
 _FIXES = {"--step": " For several checkpoints there are `eval --checkpoints A,B` and `--average A,B`."}
 
 
@@ -37,5 +39,5 @@ def warn_of_repeats(given: Iterable[tuple[str, Any]]) -> None:
     for flag, value in given:
         if flag in latest and latest[flag] != value:
             warning = f"Warning: {flag} is given twice, so {value!r} is used and {latest[flag]!r} is dropped."
-            print(warning + _FIXES.get(flag, ""), file=sys.stderr)
+            print(hide_credentials(warning) + _FIXES.get(flag, ""), file=sys.stderr)
         latest[flag] = value

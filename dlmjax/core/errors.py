@@ -9,6 +9,8 @@ import re
 from collections.abc import Callable, Iterable, Iterator
 from typing import ParamSpec, TypeVar
 
+from dlmjax.core.credentials import hide_credentials
+
 _P = ParamSpec("_P")
 _T = TypeVar("_T")
 
@@ -31,6 +33,9 @@ _HARDWARE_CODES = re.compile(r"(INTERNAL|UNKNOWN|FAILED_PRECONDITION|DATA_LOSS):
 
 class UsageError(ValueError):
     """A mistake in the user's input. The message names the cause and the fix; commands exit with 2."""
+
+    def __str__(self) -> str:
+        return hide_credentials(super().__str__())
 
 
 class Unavailable(UsageError):

@@ -36,7 +36,7 @@ def faults_named(file: Path) -> Iterator[None]:
         yield
     except UsageError:
         raise
-    except Exception as error:
+    except (Exception, SystemExit) as error:
         lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == str(file)]
         line = lines[-1] if lines else getattr(error, "lineno", 1)
         raise UsageError(f"{file}, line {line}: {type(error).__name__}: {error}") from error

@@ -42,7 +42,7 @@ _CHAT_PREFERENCES = tuple(
     for chat in ("messages", "conversations", "conversation")
 )
 _PAIRED_CHATS = {"response": "chosen_messages", "rejected": "rejected_messages"}
-_KINDS = (*_CHAT_PREFERENCES, *_EARLIER_KINDS, _PAIRED_CHATS)
+_KINDS = (*_CHAT_PREFERENCES, *_USUAL_KINDS[:-1], _USUAL_PREFERENCE, *_EARLIER_KINDS, _PAIRED_CHATS)
 _PREFERENCE_KINDS = (*_PREFERENCES[:-1], *_KINDS)
 """A prompt of its own goes before a conversation, once the preference is asked for."""
 _PROMPTS_ALONE = tuple({"prompt": prompt} for prompt in _PROMPTS)
@@ -50,7 +50,9 @@ _COMPANIONS = {
     "system": ("system", "system_prompt", "system_message"),
     "history": ("history",),
     "tools": ("tools", "functions"),
-    "label": ("label", "kto_tag"),
+    "label": ("label", "kto_tag", "weight"),
+    "calls": ("tool_calls",),
+    "response": ("response", "completion"),
 }
 
 
@@ -58,7 +60,7 @@ class Fields(NamedTuple):
     """What is made of a record's fields."""
 
     by_role: Mapping[str, str]
-    """Beside `ROLES` there are `system`, `history`, `tools`, `label`, and `input`, which is a second context."""
+    """Beside `ROLES` there are `system`, `history`, `tools`, `calls`, `label`, and `input`, a second context."""
     labels: Mapping[str, str]
     left: tuple[str, ...]
     is_earlier: bool = False
@@ -66,7 +68,9 @@ class Fields(NamedTuple):
 
     def without(self, *roles: str) -> "Fields":
         kept = {role: field for role, field in self.by_role.items() if role not in roles}
-        return self._replace(by_role=kept, left=(*self.left, *(self.by_role[role] for role in roles)))
+        return self._replace(
+            by_role=kept, left=(*self.left, *(self.by_role[role] for role in roles if role in self.by_role))
+        )
 
 
 def find_field(fields: Sequence[str], name: str, place: str) -> str | None:
@@ -183,16 +187,20 @@ def _has(present: set[str], kind: Mapping[str, str]) -> bool:
 def _companions(
     kind: Mapping[str, str], named: Mapping[str, str], present: set[str], is_earlier: bool
 ) -> dict[str, str]:
-    """Returns the fields that belong to the prompt if they are there. To name a whole pair is to want no others."""
-    if "text" in kind or {"prompt", "response"} <= named.keys():
+    """Returns the fields that are read too if they are there. To name a whole pair is to want only its label."""
+    is_named = {"prompt", "response"} <= named.keys()
+    if "text" in kind or (is_named and is_earlier):
         return {}
-    roles = ["system"] if is_earlier else list(_COMPANIONS)
-    if not is_earlier and "messages" not in kind and ("rejected" in kind or "response" not in kind):
-        roles.remove("label")  # It judges one answer.
+    roles = [] if is_named else ["system"] if is_earlier else ["system", "history", "tools"]
+    has_one_answer = "response" in kind and "rejected" not in kind
+    if not is_earlier and (has_one_answer or "messages" in kind):
+        roles.append("label")
+    if not (is_earlier or is_named):
+        roles += ["calls"] if has_one_answer else ["response"] if kind.keys() == {"messages"} else []
     companions = {role: name for role in roles for name in reversed(_COMPANIONS[role]) if name in present}
     # A prompt beside an instruction was made from it, and has the context already.
     is_rendered = kind.get("prompt") == "prompt" and "instruction" in present
-    if "prompt" in kind and "context" not in named and not is_rendered:
+    if "prompt" in kind and "context" not in named and not (is_rendered or is_named):
         companions |= {"context": "context", "input": "input"}
     taken = set(map(_fold, kind.values()))
     return {role: name for role, name in companions.items() if name not in taken}

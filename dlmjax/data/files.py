@@ -233,7 +233,6 @@ def _check_chosen(folder: UPath, chosen: set[UPath], sizes: dict[UPath, int]) ->
     read = [file for file in sizes if file in chosen]
     others = [file for file in sizes if file not in chosen and not _is_media(file)]
     documents = [file for file in others if _suffix(file) in _DOCUMENT_SUFFIXES]
-    unreadable = [file for file in others if not format_of_name(file)]
 
     def size(files: Sequence[UPath]) -> int:
         return sum(sizes[file] for file in files)
@@ -247,12 +246,12 @@ def _check_chosen(folder: UPath, chosen: set[UPath], sizes: dict[UPath, int]) ->
         )
     if not read:
         fault = f"{folder} holds no file of a known format, other than a README or the like."
-    elif may_be_notes and size(unreadable) > 10 * size(read):
+    elif may_be_notes and size(others) > 10 * size(read):
         fault = f"Of {folder}, only {len(read)} small file(s) would be read, such as {read[0].name}."
     else:
         return
-    if unreadable:
-        largest = max(unreadable, key=sizes.__getitem__)
+    if others:
+        largest = max(others, key=sizes.__getitem__)
         fault += f" {largest.name} is not read. {_ADVICE.get(_suffix(largest), '')}".rstrip()
     raise UsageError(f"{fault} To choose the files yourself, name them or give a glob.")
 

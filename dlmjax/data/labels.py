@@ -64,6 +64,7 @@ class LabelledRows:
         self._known = known
         self._indices, self._owners = rows.openings()
         self.tokens = rows.opening_tokens(self._indices)
+        self.overlong = rows.overlong
         self._ids = {name: index for names in (known.attributes, known.spans) for index, name in enumerate(names)}
 
     def __len__(self) -> int:

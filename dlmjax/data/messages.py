@@ -21,8 +21,10 @@ END_THINK = "</think>"
 NO_CONVERSATION = 'a conversation must be a list of {"role": TEXT, "content": TEXT} objects.'
 
 _CALL_KEYS = ("tool_calls", "tool_call", "function_calls", "function_call")
-_WEIGHT_KEYS = ("weight", "loss_weight", "train", "training")
-_READ_KEYS = {"role", "from", "content", "value", *REASONING_KEYS, *_CALL_KEYS, *_WEIGHT_KEYS}
+_WEIGHT_KEYS = ("weight", "loss_weight", "loss", "train", "training")
+_ARGUMENT_KEYS = ("arguments", "parameters", "params", "input", "args", "kwargs")
+_ABOUT_A_CALL = {"name", "id", "call_id", "type", "index", "description", "status"}
+_READ_KEYS = {"role", "from", "content", "value", "masked", *REASONING_KEYS, *_CALL_KEYS, *_WEIGHT_KEYS}
 _SPEAKERS = {
     **dict.fromkeys(("system", "developer"), "system"),
     **dict.fromkeys(("user", "human", "prompter"), "user"),
@@ -206,7 +208,9 @@ def _read_call(call: Mapping[str, Any], place: str) -> dict[str, Any]:
     function = call.get("function") or call
     if not (isinstance(function, Mapping) and isinstance(function.get("name"), str)):
         raise BadRecord(f"{place}: each of a turn's tool_calls must have a function's \"name\". Fix or remove it.")
-    given: Any = next(filter(None, map(function.get, ("arguments", "parameters", "input", "args"))), {})
+    given: Any = next(filter(None, map(function.get, _ARGUMENT_KEYS)), {})
+    if not given and (unread := [key for key in function if function[key] and key not in _ABOUT_A_CALL]):
+        raise BadRecord(f'{place}: {unread} of a call to {function["name"]!r} cannot be read. Put it in "arguments".')
     arguments = parsed(given, f"the arguments of {function['name']!r}", place)
     named = {"name": function["name"], "arguments": arguments}
     return _present(id=call.get("id")) | {"type": "function", "function": named}
@@ -216,7 +220,7 @@ def _is_scored(turn: Mapping[str, Any], place: str) -> bool:
     key = next((key for key in _WEIGHT_KEYS if key in turn), "weight")
     if turn.get(key, 1) not in (0, 1):
         raise BadRecord(f"{place}: an answer's {key} is {turn[key]!r}. Give 1 to train on it, or 0 for context only.")
-    return bool(turn.get(key, 1))
+    return bool(turn.get(key, 1)) and not turn.get("masked") and turn.get("label") is not False
 
 
 def _objects(value: Any, what: str, place: str) -> list[Mapping[str, Any]]:

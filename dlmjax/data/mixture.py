@@ -4,6 +4,7 @@ import re
 from collections.abc import Mapping, Sequence
 
 from dlmjax.config.settings import DataSettings
+from dlmjax.core.credentials import hide_credentials
 from dlmjax.core.errors import UsageError, suggestion
 
 Weights = tuple[float, ...] | None
@@ -69,7 +70,7 @@ def default_names(paths: Sequence[str]) -> list[str]:
 
 def _words(path: str) -> list[str]:
     """Returns the parts of a path without their endings, up to its first wildcard."""
-    without_password = re.sub(r"://[^/]*:[^/]*@", "://", path)
+    without_password = hide_credentials(path).replace("***@", "")
     parts = re.split(r"[/:]", re.split(r"[*?[]", without_password)[0])
     stems = (re.sub(r"[^\w-]+", "_", part.partition(".")[0]).strip("-_") for part in parts)
     return list(filter(None, stems)) or ["data"]

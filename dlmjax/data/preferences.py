@@ -43,8 +43,9 @@ def read_preference(record: Mapping[str, Any], fields: Fields, place: str, read_
         return _of_conversations(prompt, chosen, rejected, place, fields.is_earlier)
     if not (isinstance(chosen, str) and isinstance(rejected, str)):
         raise BadRecord(f"{place}: one answer is a text and the other a conversation. Give both in the same form.")
-    if prompt is None:
-        prompt = _shared_prompt(chosen, rejected, record, fields, place)
+    is_repeated = isinstance(prompt, str) and not fields.is_earlier and _both_go_on_from(prompt, chosen, rejected)
+    if prompt is None or is_repeated:
+        prompt = str(prompt) if is_repeated else _shared_prompt(chosen, rejected, record, fields, place)
         return Preference(prompt, chosen[len(prompt) :], rejected[len(prompt) :])
     return Preference(prompt, chosen, rejected)
 
@@ -65,6 +66,12 @@ def transcript_turns(prompt: str) -> list[Message]:
         {"role": "assistant" if speaker == "Assistant" else "user", "content": text.strip()}
         for speaker, text in zip(parts[::2], parts[1::2], strict=True)
     ]
+
+
+def _both_go_on_from(prompt: str, *texts: str) -> bool:
+    """Whether the texts repeat the prompt, and not just begin with its letters."""
+    start = re.escape(prompt.rstrip()) + r"\s+\S"
+    return bool(prompt.strip()) and all(text.startswith(prompt) and re.match(start, text) for text in texts)
 
 
 def _shared_prompt(chosen: str, rejected: str, record: Mapping[str, Any], fields: Fields, place: str) -> str:
@@ -119,7 +126,8 @@ def _of_conversations(
         if not asked and all(turn["role"] == "system" for turn in earlier):
             turns, earlier = [*earlier, *turns], []
     else:
-        is_whole = bool(earlier) and _said(earlier[: len(turns)]) == _said(turns)
+        opening = int(not is_earlier and bool(earlier) and earlier[0]["role"] == "system")
+        is_whole = bool(earlier) and _said(turns) in [_said(earlier[start:][: len(turns)]) for start in (0, opening)]
     context = earlier if is_whole else [*turns, *earlier]
     if not context:
         raise BadRecord(f"{place}: no turn comes before the answers. Name the prompt's field (data.prompt_field).")

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterable, Iterator
 import numpy as np
 from upath import UPath
 
+from dlmjax.core.credentials import hide_credentials
 from dlmjax.core.errors import UsageError
 from dlmjax.core.locks import locked
 from dlmjax.core.paths import is_local, write_json
@@ -186,7 +187,7 @@ def _tokenize(
         left_out=left_out,
         first_left_out=first_left_out,
         unknown=unknown.total,
-        first_unknown=unknown.first,
+        first_unknown=hide_credentials(unknown.first),
     )
 
 

@@ -27,6 +27,7 @@ MAX_EXAMPLE_CHARACTERS = 4_000_000
 MAX_TURNS = 1000
 """Each answer is an example that repeats the turns before it."""
 
+_MAYBE_BAD = ("0", "0.0", "-1", "-1.0", "bad", "rejected", "undesirable")
 _TO_IGNORE = "To leave the field out, rename it, or name a pair's fields with --prompt-field and --response-field."
 
 
@@ -70,7 +71,7 @@ class _Record:
         self._read_turns = earlier_turns if fields.is_earlier else _known_turns
         self._roles = fields.by_role
         # A chat that has its last answer is read as a chat, unless its preference is asked for.
-        is_either = {"messages", "rejected"} <= self._roles.keys() and not options.rejected_field
+        is_either = {"messages", "response"} <= self._roles.keys() and not options.rejected_field
         if is_either and self._turns("messages")[-1]["role"] == "assistant":
             fields = fields.without("response", "rejected")
             self._roles = fields.by_role
@@ -89,14 +90,19 @@ class _Record:
             return [self._example(self._prompt(), [])]
         self._check_label()
         if "messages" in roles:
-            return self._chat([], self._turns("messages"))
+            return self._chat([], self._turns("messages") + (self._response_turns() if self._has("response") else []))
         prompt = self._prompt()
+        if isinstance(prompt, list) or is_chat(self._value("response")) or self._has("calls"):
+            return self._chat(self._asked(prompt), self._response_turns())
+        return [self._example(prompt, [response_field(self._record, roles["response"], self._place)])]
+
+    def _response_turns(self) -> list[Message]:
         if is_chat(self._value("response")):
-            return self._chat(self._asked(prompt), self._turns("response"))
-        response = response_field(self._record, roles["response"], self._place)
-        if isinstance(prompt, list):
-            return self._chat(self._asked(prompt), [_as_answer(response)])
-        return [self._example(prompt, [response])]
+            return self._turns("response")
+        if self._has("calls"):
+            turn = {"role": "assistant", "content": self._value("response"), "tool_calls": self._value("calls")}
+            return _known_turns(turn, self._place)
+        return [_as_answer(response_field(self._record, self._roles["response"], self._place))]
 
     def _example(self, prompt: str | list[Message], answers: Sequence[str | Message]) -> Piece:
         """Returns a pair, a preference, or a prompt that has no answer."""
@@ -187,13 +193,14 @@ class _Record:
     def _check_label(self) -> None:
         """Leaves out an answer that is labelled as bad, as in KTO's data."""
         label = str(self._value("label")).strip().lower() if "label" in self._roles else ""
-        is_number = label in ("0", "0.0")
         is_ktos = "messages" in self._roles or self._roles["response"].lower() == "completion"
-        if is_number and not is_ktos:
+        is_named = self._options.prompt_field and self._options.response_field
+        if label in _MAYBE_BAD and not (is_ktos or is_named):
             raise BadRecord(
-                f"{self._place}: its label 0 may be a class, or mark a bad answer as false does. {_TO_IGNORE}"
+                f"{self._place}: its {self._roles['label']} {label} may be a class, or mark a bad answer as false "
+                f"does. {_TO_IGNORE}"
             )
-        if is_number or label == "false":
+        if label == "false" or (is_ktos and label in _MAYBE_BAD):
             raise LeftOut(f"{self._place}: its {self._roles['label']} is {label}.")
 
     def _check_limits(self, turns: Sequence[str], tools: str = "") -> None:
@@ -210,7 +217,7 @@ class _Record:
         return self._read_turns(self._value(role), self._place)
 
     def _has(self, role: str) -> bool:
-        return role in self._roles and not is_empty(self._value(role))
+        return role in self._roles and not is_empty(self._value(role)) and self._value(role) != []
 
     def _value(self, role: str) -> Any:
         return self._record[self._roles[role]]

@@ -46,6 +46,7 @@ class Rows(Protocol):
 
 
 class CountedRows(Rows, Protocol):
+    overlong: int
     tokens: int
     """Those that the rows hold, without padding."""
 

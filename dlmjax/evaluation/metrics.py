@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import grain
 import numpy as np
 
+from dlmjax.core.credentials import hide_credentials
 from dlmjax.core.errors import UsageError, suggestion
 from dlmjax.core.paths import as_path
 from dlmjax.data import grammar, synthetic
@@ -52,7 +53,7 @@ def _bound(data: HeldOut, options: Options) -> Scorer:
     process = data.model.process
     if options.prefix_ratio is not None and not process.has_bound:
         raise UsageError(f"--prefix-ratio belongs to the bound, which a {process.name} model does not have.")
-    names = data.names if len(data.rows) > 1 else []
+    names = list(map(hide_credentials, data.names)) if len(data.rows) > 1 else []
     counted = counts("bound", len(rows) + data.too_long, min(len(rows), options.max_rows or len(rows)))
     counted["too_long"] = data.too_long
 

@@ -1,8 +1,9 @@
 """Hands a model back to the PyTorch world."""
 
-import shutil
+import json
 import tempfile
 import warnings
+from typing import Any
 
 from jax.sharding import Mesh
 
@@ -21,6 +22,7 @@ from dlmjax.storage.hub.tensors import constant_tensors, tensor_places
 from dlmjax.storage.hub.writing import write_tensors
 from dlmjax.storage.hub_folder import export_entry
 from dlmjax.storage.series import Steps
+from dlmjax.storage.stored_model import StoredModel
 from dlmjax.storage.stored_process import store_process
 
 
@@ -88,16 +90,27 @@ def export(
         write_tensors(partial, params, places, dtypes, constant_tensors(family, stored.config))
         write_json(partial / "config.json", config)
         stored.tokenizer.save(partial, with_mask=stored.config.mask_id is not None, with_start=stored.published)
-        if stored.folder and (stored.folder / "generation_config.json").is_file():
-            shutil.copyfile(str(stored.folder / "generation_config.json"), str(partial / "generation_config.json"))
+        if generation := _generation_config(stored, config.get("eos_token_id")):
+            write_json(partial / "generation_config.json", generation)
         partial.replace(folder)
     differences = _read_differently(family, stored.pattern, stored.config.slack_id is not None)
     if differences:
         warnings.warn(
             f"{family.architecture}'s own code will not run this export as it was trained: {'; '.join(differences)}. "
             "dlmjax.load reads it as trained.",
-            stacklevel=2,
+            stacklevel=3,  # Past again_if_rotated.
         )
+
+
+def _generation_config(stored: StoredModel, eos_ids: Any) -> dict[str, Any]:
+    """Training never lowers the logits of the mask and of ids without a token, so transformers must not sample them."""
+    original = stored.folder and stored.folder / "generation_config.json"
+    generation = json.loads(original.read_bytes()) if original and original.is_file() else {}
+    if stored.run_config is None:
+        return generation
+    masks = [] if stored.config.mask_id is None else [stored.config.mask_id]
+    banned = {*masks, *range(stored.tokenizer.vocab_size, stored.config.vocab_size)}
+    return {"eos_token_id": eos_ids} | generation | {"suppress_tokens": sorted(banned)}
 
 
 def _read_differently(family: Family, pattern: Pattern, has_slack: bool) -> list[str]:

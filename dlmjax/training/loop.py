@@ -216,7 +216,7 @@ class Loop:
                 if is_benchmarking:
                     self._run_benchmarks()
                 for callback in callbacks:
-                    self._monitor.log_own(self._call_back(callback))
+                    self._monitor.log_own(callback(self.metrics))
                 if callbacks and self._agreement.on_any_host(self.is_asked_to_stop):
                     is_stopping = True
             # Saves during a run of skipped steps could push the last good checkpoint out.
@@ -224,20 +224,17 @@ class Loop:
                 save()
         return is_stopping
 
-    def _call_back(self, callback: Callable[[dict[str, Any]], Any]) -> Any:
-        try:
-            return callback(self.metrics)
-        except SystemExit as leaving:  # Its status would pass an unfinished run for a finished one.
-            raise UsageError(
-                f"A callback called sys.exit({leaving.code!r}) at step {self.step}. The same call resumes the run. "
-                "To end it early, call trainer.stop()."
-            ) from leaving
-
     @contextlib.contextmanager
     def _saved_on_error(self, save: Callable[[], None], on_interrupt: bool = False) -> Iterator[None]:
         """For work that leaves the state whole, whose fault must not cost the training before it."""
         try:
-            yield
+            try:
+                yield
+            except SystemExit as leaving:  # Its status would pass an unfinished run for a finished one.
+                raise UsageError(
+                    f"Your code called sys.exit({leaving.code!r}) at step {self.step}. The same call resumes the run. "
+                    "To end it early, call trainer.stop() in a callback."
+                ) from leaving
         except BaseException as error:
             if self.step > self._saved_step:
                 # A save takes every host.

@@ -1,7 +1,9 @@
 """The record behind each row that is rewarded. A tokenizer may respell a text, and a store keeps no other column."""
 
 import dataclasses
+import functools
 import itertools
+import re
 from collections.abc import Sequence
 from typing import Any, cast
 
@@ -18,6 +20,8 @@ from dlmjax.data.selection import Selection
 from dlmjax.data.tasks.names import is_task, validation_of
 from dlmjax.data.tokenizer import Tokenizer
 from dlmjax.training.rewards import Problem
+
+_GAP_IN_NUMBER = re.compile(r"(?<=\d[.,]) (?=\d)|(?<=-)(?<![\d)] -) (?=\d)")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -41,7 +45,13 @@ class Texts:
 
     def answer(self, prompt: np.ndarray, ids: np.ndarray) -> str:
         words = itertools.takewhile(lambda token: token not in self.end_ids, ids.tolist())
-        return self.tokenizer.decode_after(prompt.tolist(), [token for token in words if token != self.slack_id])
+        text = self.tokenizer.decode_after(prompt.tolist(), [token for token in words if token != self.slack_id])
+        return _GAP_IN_NUMBER.sub("", text) if self._splits_numbers else text
+
+    @functools.cached_property
+    def _splits_numbers(self) -> bool:
+        """WordPiece has the same tokens for "3.5" and "3. 5", and decodes them to the second."""
+        return "3. 5" in self.tokenizer.decode(self.tokenizer.encode("3.5"))
 
 
 @dataclasses.dataclass(frozen=True)

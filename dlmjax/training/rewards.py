@@ -13,7 +13,7 @@ from dlmjax.core.errors import UsageError, first_line, suggestion
 from dlmjax.core.user_code import run_file
 from dlmjax.data.tasks import names
 from dlmjax.data.tasks.task import Task
-from dlmjax.training.verifiers import number_match, run_python
+from dlmjax.training.verifiers import empty_program, number_match, run_python
 
 Reward = Callable[..., Any]
 """Takes lists, by name: `prompts`, `answers` or `completions`, `references`, and any of the records' columns.
@@ -77,7 +77,7 @@ def check_signature(reward: Any, name: str) -> None:
 def check_problems(reward: Reward, problems: Sequence[Problem]) -> None:
     """Refuses a column that no record has, and a reference that a built-in reward cannot judge by."""
     if reward in _BUILT_IN.values():
-        empty = [Attempt(problem, "") for problem in problems]
+        empty = [Attempt(one, empty_program(one.reference) if reward is run_python else "") for one in problems]
         for index in np.flatnonzero(rewards_of(reward, empty, "Before the first step"))[:1]:
             raise UsageError(
                 f"{problems[index].place}: an empty answer passes these tests, so any would be rewarded. Write them as "
@@ -151,9 +151,10 @@ def _bound(reward: Reward, attempts: Sequence[Attempt]) -> tuple[list[Any], dict
     problems, answers = map(list, zip(*attempts, strict=True))
     columns = dict.fromkeys(column for problem in problems for column in problem.columns)
     meanings = _meanings(reward, columns)
-    values = {column: [problem.columns.get(column) for problem in problems] for column in columns}
-    values |= {"answers": answers, "references": [problem.reference for problem in problems]}
-    # TRL's rewards, which are known by `completions`, get a conversation as messages.
+    given = {column: [problem.columns.get(column) for problem in problems] for column in columns}
+    ours = {"answers": answers, "references": [problem.reference for problem in problems]}
+    # TRL's rewards are known by `completions`. To them `answers` is a column, and a conversation comes as messages.
+    values = ours | given if "completions" in meanings else given | ours
     is_chat = ["completions" in meanings and bool(problem.messages) for problem in problems]
     values["prompts"] = [
         list(one.messages) if chat else one.prompt for one, chat in zip(problems, is_chat, strict=True)

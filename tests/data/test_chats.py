@@ -279,7 +279,14 @@ EACH = "{% for m in messages %}"
         (None, {"messages": CHAT, "tools": [{"description": "d"}]}, "each tool must be"),
         (None, {"prompt": "Q", "response": "A", "history": "None of note."}, "the history must be"),
         (None, {"question": "Q", "answer": "A", "label": 0}, "label 0 may be a class"),
+        (None, {"question": "Q", "answer": "A", "weight": 0}, "weight 0 may be a class"),
         (None, {"messages": CHAT, "label": False}, "its label is false"),
+        (None, {"messages": CHAT, "weight": 0}, "its weight is 0"),
+        (None, {"prompt": "Q", "completion": "A", "label": -1}, "its label is -1"),
+        (None, {"messages": [CHAT[0], CHAT[1] | {"masked": True}]}, "every answer has the weight 0"),
+        (None, {"messages": [CHAT[0], CHAT[1] | {"loss": False}]}, "every answer has the weight 0"),
+        (None, {"messages": [CHAT[0], CHAT[1] | {"label": False}]}, "every answer has the weight 0"),
+        (None, {"messages": [CHAT[0], said("function_call", '{"name": "f", "with": 1}')]}, r"\['with'\] of a call"),
         (None, {"ask": "Of Peru?", "id": "a1", "chosen": "It is A", "rejected": "It is B"}, r"any of \['ask'\]"),
         (None, {"prompt": "Other", "chosen": CHAT, "rejected": CHAT}, "the prompt is no turn"),
         (
@@ -312,6 +319,35 @@ EACH = "{% for m in messages %}"
 def test_what_would_be_lost_or_guessed_is_refused_by_name(stored, template, record, message):
     with pytest.raises(UsageError, match=rf"data\[0\]: .*({message})"):
         stored([record], tokenizer_with(template))
+
+
+@pytest.mark.parametrize(
+    ("record", "expected"),
+    [
+        ({"messages": [*CHAT, said("user", "R")], "response": "X"}, ("<user>Q<end><assistant>A<end><user>R<end>", "X")),
+        ({"messages": CHAT, "response": "X"}, ("<user>Q<end>", "A")),
+        (
+            {"prompt": "Q", "response": "", "tool_calls": [{"name": "f", "kwargs": {"x": 1}}]},
+            ("<user>Q<end>", '"x": 1'),
+        ),
+        ({"prompt": "Q", "chosen": "Q A", "rejected": "Q B", "text": "T"}, ("<user>Q<end>", "^ ?A<end> . ?B")),
+        ({"prompt": "Q", "chosen": "Quite", "rejected": "Quit"}, ("<user>Q<end>", "^Quite")),
+        (
+            {"prompt": CHAT[:1], "chosen": [said("system", "S"), *CHAT], "rejected": [said("system", "S"), *CHAT]},
+            ("<system>S<end><user>Q<end>", "A"),
+        ),
+    ],
+)
+def test_the_prompt_is_read_once_and_the_answer_from_wherever_it_is(examples, record, expected):
+    prompt, target = examples([record], tokenizer_with(TEMPLATES["any role"]))[-1]
+    assert prompt.replace("\n", "") == f"{expected[0]}<assistant>"
+    assert re.search(expected[1], target)
+
+
+def test_a_bad_answer_is_left_out_of_a_pair_whose_fields_are_named(examples):
+    records = [{"q": "Q", "a": str(label), "label": label} for label in (False, True, 0)]
+    read = examples(records, byte_tokenizer(), prompt_field="q", response_field="a")
+    assert read == [("Q", "True"), ("Q", "0")]
 
 
 def test_a_prompt_under_an_unknown_name_is_seen_in_parquet_too(stored, tmp_path):

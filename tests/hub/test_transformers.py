@@ -132,6 +132,9 @@ def test_transformers_loads_what_we_trained(tmp_path, transformers, corpus, kind
     np.testing.assert_allclose(ours.logits(tokens, prefix_len=7), expected, atol=2e-4)
     assert load(tmp_path / "out").pattern == ours.pattern
     assert transformers.AutoTokenizer.from_pretrained(tmp_path / "out").mask_token_id == ours.config.mask_id
+    generation = transformers.GenerationConfig.from_pretrained(tmp_path / "out")
+    assert ours.config.mask_id in generation.suppress_tokens
+    assert ours.tokenizer.eos_id not in generation.suppress_tokens
 
 
 def test_a_tokenizer_of_vocabulary_and_merges_equals_qwen2s(tmp_path, transformers):

@@ -46,6 +46,23 @@ def test_a_callback_that_exits_is_an_error_that_costs_no_step(corpus, tmp_path):
     assert steps_of(tmp_path) == [3]
 
 
+def test_a_measure_that_exits_does_not_end_the_run_early(corpus, tmp_path):
+    (tmp_path / "own.py").write_text("import sys\ndef leave(*arguments, **keywords): sys.exit()")
+    measured = {"eval.measures": (f"{tmp_path}/own.py:leave",), "eval.tasks_every": 2, "train.steps": 3}
+    train(corpus, tmp_path / "run", measured)
+    assert steps_of(tmp_path / "run")[-1] == 3
+
+
+def test_a_run_that_would_leave_out_most_examples_must_say_so(tmp_path):
+    records = [{"prompt": f"{index}=", "response": "a" * (200 if index % 4 else 1)} for index in range(200)]
+    config = dlmjax.load_config("plain")
+    config.data.update(tokenizer="bytes", seq_len=16)
+    with pytest.raises(UsageError, match=r"examples of .* are longer than data\.seq_len=16"):
+        dlmjax.Trainer(config, tmp_path, data=records[8:], valid=records[:8], quiet=True)
+    config.data.overlong = "drop"
+    dlmjax.Trainer(config, tmp_path, data=records[8:], valid=records[:8], quiet=True).close()
+
+
 def test_a_fault_in_reading_the_data_costs_no_step(corpus, tmp_path):
     def outage():
         raise ConnectionResetError

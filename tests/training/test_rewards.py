@@ -52,6 +52,15 @@ ATTEMPTS = [
         ("1e3", "1000", True),
         ("3 1/2", "3.5", True),
         ("", "0", False),
+        ("2", r"2\sqrt{3}", False),
+        (r"\boxed{2\sqrt{3}}", r"2\sqrt{3}", True),
+        ("2", "2^{10}", False),
+        ("2", "(1, 2)", False),
+        ("#### 1 / 2", "1", False),
+        ("#### 18 dollars\nNext, 5", "18", True),
+        ("#### 1. Add\nSo 7", "7", True),
+        (r"\boxed{1}, no, \boxed{2}", "2", True),
+        ("0.0000001", "0.0000004", False),
     ],
 )
 def test_the_final_numbers_are_compared(answer, reference, is_right):
@@ -82,6 +91,10 @@ def test_only_run_python_runs_an_answer(tmp_path):
         "class TestDouble:\n  def test_two(self): assert double(2) == 4",
         "if __name__ == '__main__':\n  assert double(2) == 4",
         "from unittest import *\nclass A(TestCase):\n  def test(self): self.assertEqual(double(2), 4)\nmain()",
+        "import sys, unittest\ndef test_double(): assert double(2) == 4\nsys.exit(unittest.main())",
+        "async def test_double(): assert double(2) == 4",
+        "from solution import double as twice\ndef test_double(): return twice(2) == 4",
+        "class TestDouble:\n  def setup_method(self): self.x = 2\n  def test(self): assert double(self.x) == 4",
     ],
 )
 def test_each_usual_kind_of_test_is_run(tests):
@@ -108,6 +121,12 @@ def test_a_reference_that_cannot_judge_and_a_missing_column_are_refused_by_name(
     ]
     with pytest.raises(UsageError, match="line 2: an empty answer passes"):
         check_problems(run_python, problems)
+    for tests, message in [
+        ("def helper(): assert f(1)\nprint(f(1) == 2)", "an empty answer passes"),
+        ("@pytest.mark.parametrize('x', [1])\ndef test_f(x): assert f(x)", "test_f needs pytest"),
+    ]:
+        with pytest.raises(UsageError, match=message):
+            check_problems(run_python, [Problem("", tests)])
     with pytest.raises(UsageError, match=r"holds no number.*\(line 2\)"):
         check_problems(number_match, [Problem("", "#### 1"), problems[1]])
     with pytest.raises(UsageError, match=r"takes 'solutions'.*Did you mean solution"):
@@ -121,8 +140,24 @@ def test_a_reward_gets_references_that_the_tokenizer_would_respell(tmp_path):
     data, tokenizer = DataSettings(seq_len=32), make_tokenizer("distilbert/distilbert-base-uncased")
     sources = find_sources(data, print, records[:3], records[3:])
     corpora = open_corpora(data, *sources, tokenizer, as_path(tmp_path), print)
-    (train,), (valid,) = read_problems(*sources, corpora, 0.0, Texts(tokenizer, (), None, ("", "")))
+    texts = Texts(tokenizer, (), None, ("", ""))
+    (train,), (valid,) = read_problems(*sources, corpora, 0.0, texts)
+    for number in answers[:3]:
+        assert texts.answer(*(np.array(tokenizer.encode(text)) for text in ("Q", number))).strip() == number
     assert [{"prompt": one.prompt, "response": one.reference} for one in (*train, *valid)] == records
+
+
+def test_an_answer_that_exits_passes_no_test():
+    assert run_python([""], ["def double(x): raise SystemExit"], ["assert double(2) == 4"]) == [False]
+
+
+def test_a_column_named_answers_is_not_the_generated_text():
+    attempts = [Attempt(Problem("Q", "Paris", {"answers": ["Paris"]}), answer) for answer in ("Paris", "Rome")]
+
+    def reward(completions, answers, **others):
+        return [completion in right for completion, right in zip(completions, answers, strict=True)]
+
+    assert rewards_of(reward, attempts, "Now").tolist() == [1, 0]
 
 
 def passed_on(function):

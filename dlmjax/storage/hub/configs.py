@@ -86,7 +86,7 @@ def write_config(model: ModelConfig, original: Mapping[str, Any] | None) -> dict
             "save(path) writes. For a model to export, train with model.conv=0."
         )
     if model.self_conditioning:
-        raise UsageError("No published family is self-conditioned. Share this model's workdir, or use its save(path).")
+        raise UsageError("No published family is self-conditioned. Share what this model's save(path) writes.")
     if original is None:
         family = LLADA2 if model.experts else QWEN3 if model.qk_norm else QWEN2 if model.qkv_bias else LLAMA
         original = {"architectures": [family.architecture], "model_type": family.model_type, **family.supported}

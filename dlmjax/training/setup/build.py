@@ -9,6 +9,7 @@ from dlmjax import objectives
 from dlmjax.config.settings import Settings, TrainSettings
 from dlmjax.core.errors import UsageError
 from dlmjax.core.types import Context
+from dlmjax.data.corpora import Corpora
 from dlmjax.models.config import ModelConfig
 from dlmjax.objectives.post_training import method_of
 from dlmjax.parallel.mesh import make_mesh
@@ -56,6 +57,18 @@ def check_room_for_slack(settings: Settings, objective: objectives.Objective, is
             "CTC-S inserts slack into a row's one response, and a packed row has no room between its documents. "
             "Set data.pack=False."
         )
+
+
+def check_rows_fit(settings: Settings, corpora: Corpora) -> None:
+    """A run that leaves out most of a source trains on other data than its user thinks, unless they chose that."""
+    if settings.data.overlong != "drop" or "data.overlong" in settings.provenance.get("set", ()):
+        return
+    for name, rows in zip(corpora.names, corpora.train, strict=True):
+        if rows.overlong > len(rows):
+            raise UsageError(
+                f"{rows.overlong:,} of the {rows.overlong + len(rows):,} examples of {name} are longer than "
+                f"data.seq_len={settings.data.seq_len}. Raise it, or set data.overlong to truncate or to drop."
+            )
 
 
 def check_divisible(config: ModelConfig, mesh: Mesh | AbstractMesh) -> None:

@@ -16,6 +16,8 @@ from dlmjax.core.user_code import unnamed_files
 from dlmjax.storage.workdir.record import RunRecord
 from dlmjax.training.optimizer import make_schedule
 
+_NEVER_INHERITED = ("eval.allow_code", "eval.tasks", "eval.data_dir", "log.wandb")
+
 
 def fixed_keys(settings: Settings) -> dict[str, Any]:
     """Returns what decides the batches, the noise, the loss or the state's shape, beside the model and the tokens."""
@@ -105,9 +107,12 @@ def _values(settings: Settings, binds: Binds | None = None) -> dict[str, Any]:
 
 def _left_to_defaults(record: RunRecord, stored: Settings, now: Settings) -> dict[str, Any]:
     """Returns the stored values of the keys that the user left to one and the same preset, then and now."""
-    # Whatever a workdir says of its preset, it cannot choose code to run.
-    values = {key: value for key, value in _values(stored).items() if not unnamed_files(value)}
-    del values["eval.allow_code"]
+    # Whatever a workdir says of its preset, it cannot choose code to run, or where metrics go.
+    values = {
+        key: value
+        for key, value in _values(stored).items()
+        if not (unnamed_files(value) or value == "run_python" or key.startswith(_NEVER_INHERITED))
+    }
     preset = now.provenance.get("preset")
     then = record.provenance
     if not then:  # The first release recorded nothing, but what its presets gave is known.

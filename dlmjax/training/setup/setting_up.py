@@ -139,6 +139,8 @@ def set_up(settings: Settings, workdir: UPath, report: Report, own: Own = _NONE_
         corpora = open_corpora(settings.data, *sources, start.data_tokenizer, cache, report, labels, precedent)
         if stored:
             check_same_data(workdir, stored, corpora, own)
+        if not origin:
+            build.check_rows_fit(settings, corpora)
         corpora = post_training.with_records(corpora, objective)
         order = choose_order(settings, corpora, origin, report)
         settings = with_steps(settings, origin, report, (corpora, order))
