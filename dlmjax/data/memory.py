@@ -87,12 +87,6 @@ class MemoryCorpus(RawCorpus):
             raise UsageError(f"Every record of {self.name} is bad. {first_fault}")
         if first_piece is None:
             raise UsageError(f"{self.name} is empty: it holds no text, or is a generator that is spent. Give {_KINDS}.")
-        first = next(iter(self._records))
-        if isinstance(first, str) and os.path.isfile(first) and not self.options.is_earlier:
-            raise UsageError(
-                f"{self.name}[0] is the name of a file. To read that file, name it in data.train. To train on the "
-                'name itself, give records such as {"text": "..."}.'
-            )
         return checksum.hexdigest()
 
     def _read_again(self) -> Iterator[Piece | BadRecord]:
@@ -118,6 +112,11 @@ def _content(piece: Piece) -> tuple[Any, ...]:
 
 def _placed(item: Any, place: str, options: ReadOptions) -> Placed | BadRecord:
     if isinstance(item, str):
+        if place.endswith("[0]") and os.path.isfile(item) and not options.is_earlier:
+            raise UsageError(
+                f"{place} is the name of a file. To read that file, name it in data.train. To train on the name "
+                'itself, give records such as {"text": "..."}.'
+            )
         if options.prompts_alone:
             return place, {options.prompt_field or "prompt": item}
         return place, {options.text_field or "text": item}

@@ -147,7 +147,8 @@ def test_a_plan_has_the_rollouts_and_the_pattern_of_the_run(tmp_path, capsys):
     data = write_jsonl(tmp_path / "pairs.jsonl", [{"prompt": f"ab{n:02}", "response": "123"} for n in range(40)])
     blocks = {"objective.name": "block", "objective.block.size": 4, "train.steps": 1, "eval.samples": 0}
     assert main(tiny_flags(data, tmp_path / "base", blocks | {"model.vocab_size": 2**12})) == 0
-    changes = {"objective.name": "reward", "rollout.reward": "number", "rollout.max_new_tokens": 8}
+    (tmp_path / "odd.py").write_text("def reward(prompts, answers): return range(len(answers))")
+    changes = {"objective.name": "reward", "rollout.reward": tmp_path / "odd.py", "rollout.max_new_tokens": 8}
     changes |= {"init_from": tmp_path / "base", "train.steps": 3, "objective.estimator.draws": 1, "eval.samples": 0}
     changes |= {"objective.reward.group_size": 2, "rollout.temperature": 100, "log.peak_tflops": 1e-12}
     plan = planned(capsys, data, changes)

@@ -133,11 +133,15 @@ def test_the_same_program_resumes_as_a_script_in_another_process_and_folder(work
 @pytest.mark.parametrize("is_file", [False, True])
 def test_an_edited_reward_is_refused(tmp_path, is_file):
     prompts = write_jsonl(tmp_path / "prompts.jsonl", [{"prompt": f"{number}="} for number in range(20)])
+    pairs = [{"prompt": f"{number}=", "response": "a"} for number in range(20)]
+    base = tiny_config(write_jsonl(tmp_path / "pairs.jsonl", pairs), {"data.seq_len": 8, "train.steps": 1})
+    dlmjax.train(base, tmp_path / "base", quiet=True)
 
     def start(source):
         (tmp_path / "mine.py").write_text(source)
         keys = {"objective.name": "reward", "rollout.reward": str(tmp_path / "mine.py") if is_file else None}
         keys |= {"data.seq_len": 8, "train.steps": 1, "train.batch_size": 2, "objective.reward.group_size": 2}
+        keys |= {"init_from": str(tmp_path / "base"), "rollout.temperature": 100}
         reward = None if is_file else cell(source)["reward"]
         return dlmjax.Trainer(tiny_config(prompts, keys), tmp_path / "run", reward=reward, quiet=True)
 

@@ -154,6 +154,7 @@ def test_a_fork_of_an_older_run_keeps_the_preset_as_it_was():
 
 def test_the_preset_of_the_laptop_studies_is_as_released_but_for_the_defaults_that_were_wrong():
     since = {"data.separate_documents": False, "objective.extend_custom": True, "objective.distill.method": "sdtt"}
+    since |= {"checkpoint.keep": 2}
     released = parse_settings(nest(released_preset("tiny") | since))
     assert parse_settings(dlmjax.load_config("plain")).model_dump() == released.model_dump()
 
