@@ -69,6 +69,12 @@ def reads_references(reward: Reward) -> bool:
     return "references" in inspect.signature(reward).parameters
 
 
+def columns_read(reward: Reward, problems: Sequence[Problem]) -> dict[str, list[Any]]:
+    columns = {column for problem in problems for column in problem.columns}
+    read = sorted(columns.intersection(_meanings(reward, columns).values()))
+    return {column: [problem.columns.get(column) for problem in problems] for column in read}
+
+
 def check_signature(reward: Any, name: str) -> None:
     if not (callable(reward) and {"answers", "completions"} & set(_meanings(reward, ()).values())):
         raise UsageError(f"{name} must be a function of (prompts, answers), or of `completions`; got {reward!r:.60}.")

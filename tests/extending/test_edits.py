@@ -130,18 +130,38 @@ def test_the_same_program_resumes_as_a_script_in_another_process_and_folder(work
     assert json.loads((workdir / "run.json").read_text())["own"] == before
 
 
+@pytest.fixture(scope="module")
+def rewarded(tmp_path_factory):
+    """The keys of one step of post-training."""
+    folder = tmp_path_factory.mktemp("base")
+    pairs = write_jsonl(folder / "pairs.jsonl", [{"prompt": f"{number}=", "response": "a"} for number in range(20)])
+    keys = {"data.seq_len": 8, "train.steps": 1}
+    dlmjax.train(tiny_config(pairs, keys), folder / "run", quiet=True)
+    keys |= {"objective.name": "reward", "init_from": str(folder / "run"), "rollout.temperature": 100}
+    return keys | {"train.batch_size": 2, "objective.reward.group_size": 2}
+
+
+def test_an_edited_column_is_refused_if_the_reward_reads_it(tmp_path, rewarded):
+    def reward(completions, level):
+        return range(len(completions))
+
+    def start(**columns):
+        prompts = write_jsonl(tmp_path / "prompts.jsonl", [{"prompt": f"{number}="} | columns for number in range(20)])
+        return dlmjax.Trainer(tiny_config(prompts, rewarded), tmp_path / "run", reward=reward, quiet=True)
+
+    start(level=1, note="a").fit()
+    assert start(level=1, note="b").steps_done == 1
+    with pytest.raises(dlmjax.UsageError, match="a column that the reward reads has changed"):
+        start(level=2, note="a")
+
+
 @pytest.mark.parametrize("is_file", [False, True])
-def test_an_edited_reward_is_refused(tmp_path, is_file):
+def test_an_edited_reward_is_refused(tmp_path, rewarded, is_file):
     prompts = write_jsonl(tmp_path / "prompts.jsonl", [{"prompt": f"{number}="} for number in range(20)])
-    pairs = [{"prompt": f"{number}=", "response": "a"} for number in range(20)]
-    base = tiny_config(write_jsonl(tmp_path / "pairs.jsonl", pairs), {"data.seq_len": 8, "train.steps": 1})
-    dlmjax.train(base, tmp_path / "base", quiet=True)
 
     def start(source):
         (tmp_path / "mine.py").write_text(source)
-        keys = {"objective.name": "reward", "rollout.reward": str(tmp_path / "mine.py") if is_file else None}
-        keys |= {"data.seq_len": 8, "train.steps": 1, "train.batch_size": 2, "objective.reward.group_size": 2}
-        keys |= {"init_from": str(tmp_path / "base"), "rollout.temperature": 100}
+        keys = rewarded | {"rollout.reward": str(tmp_path / "mine.py") if is_file else None}
         reward = None if is_file else cell(source)["reward"]
         return dlmjax.Trainer(tiny_config(prompts, keys), tmp_path / "run", reward=reward, quiet=True)
 

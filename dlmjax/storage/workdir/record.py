@@ -33,7 +33,7 @@ class OwnPart:
 
     name: str
     state: str
-    """A checksum of its arrays' names and shapes."""
+    """A checksum of its arrays' names and shapes, or of the columns that a reward reads."""
     program: str
     """A checksum of what it computes."""
     surroundings: str = ""

@@ -1,6 +1,7 @@
 """The parts of a run that are the user's, and how a resume knows them again without their code."""
 
 import dataclasses
+import json
 import re
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -17,7 +18,8 @@ from dlmjax.models.lora import trained_part
 from dlmjax.models.own import as_builder
 from dlmjax.models.params import Params, bind, network_name, param_shapes
 from dlmjax.storage.workdir.record import OwnPart
-from dlmjax.training.rewards import Reward, check_signature
+from dlmjax.training.problems import Problems
+from dlmjax.training.rewards import Reward, check_signature, columns_read
 from dlmjax.training.setup import resume
 from dlmjax.training.setup.code_checksums import (
     SCHEME,
@@ -103,6 +105,13 @@ def describe_objective(program: StepProgram, batch: Batch) -> OwnPart:
 def describe_rewards(rewards: Sequence[Reward]) -> OwnPart:
     """A reward is not called, as it may be slow or have effects."""
     return _with_code(OwnPart("custom", "", ""), list(rewards))
+
+
+def columns_checksum(rewards: Sequence[Reward], problems: Sequence[Problems]) -> str:
+    """Of the columns that the rewards read, which the tokens do not show."""
+    read = [columns_read(reward, source.records or ()) for reward, source in zip(rewards, problems, strict=True)]
+    # An object's own spelling may hold its address.
+    return digest(json.dumps(read, skipkeys=True, default=lambda value: type(value).__name__))
 
 
 def compare_parts(workdir: UPath, stored: dict[str, OwnPart], now: dict[str, OwnPart], forking: bool) -> list[str]:

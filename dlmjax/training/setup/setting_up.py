@@ -43,6 +43,7 @@ from dlmjax.training.setup.ordering import choose_order
 from dlmjax.training.setup.origin import find_origin, pace_of
 from dlmjax.training.setup.own import (
     Own,
+    columns_checksum,
     compare_parts,
     describe_network,
     describe_objective,
@@ -216,7 +217,11 @@ def set_up(settings: Settings, workdir: UPath, report: Report, own: Own = _NONE_
 
     if not stored:
         hosts.from_leader(check_all, patient=True)
-    return dataclasses.replace(run, problems=problems, valid_problems=valid_problems)
+    columns = columns_checksum(rewards, problems)
+    if stored and stored.own.get("reward", parts["reward"]).state not in ("", columns):
+        resume.refuse_changes(workdir, "other data", ["a column that the reward reads has changed"])
+    record = dataclasses.replace(record, own=parts | {"reward": dataclasses.replace(parts["reward"], state=columns)})
+    return dataclasses.replace(run, record=record, problems=problems, valid_problems=valid_problems)
 
 
 def _check_process(workdir: UPath, stored: RunRecord, process: Process) -> None:
