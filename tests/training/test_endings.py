@@ -35,9 +35,9 @@ def records(kind, count, seed):
 def measure(preset, objective, kind, workdir):
     config = dlmjax.load_config(preset)
     config.objective.name = objective
-    # Only the sizes change: a trained tokenizer would make each text one token, and a block would be the whole row.
+    # Only the sizes change: a trained tokenizer would make each text one token, and a large block the whole row.
     config.data.update(train=(), tokenizer="bytes", seq_len=24)
-    config.objective.block.size = 8
+    config.objective.block.size = min(config.objective.block.size, 8)
     config.train.steps = 600 if config.model.conv else 1500
     config.eval.update(every=0, measures=(), samples=0)
     config.mesh.data = 1
