@@ -74,7 +74,7 @@ def _example_run(tmp_path_factory: pytest.TempPathFactory) -> Path:
     import dlmjax
 
     config = dlmjax.load_config("plain")
-    config.data.update(train="builtin:grammar", tokenizer="bytes", seq_len=16)
+    config.data.update(train="builtin:grammar", tokenizer="bytes", seq_len=64)
     config.model.layers = 1
     config.train.steps = 1
     workdir = tmp_path_factory.mktemp("example") / "mine"

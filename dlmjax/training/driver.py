@@ -35,7 +35,7 @@ def train(
       objective, optimizer, data, valid, model, reward, callbacks, quiet, terminal: as in `Trainer`.
 
     >>> config = dlmjax.load_config("plain")
-    >>> config.data.update(train="builtin:grammar", tokenizer="bytes", seq_len=16)
+    >>> config.data.update(train="builtin:grammar", tokenizer="bytes", seq_len=64)
     >>> config.model.layers = 1
     >>> config.train.steps = 1
     >>> dlmjax.train(config, "runs/new", quiet=True).pattern.attention

@@ -330,7 +330,7 @@ def test_what_would_be_lost_or_guessed_is_refused_by_name(stored, template, reco
             {"prompt": "Q", "response": "", "tool_calls": [{"name": "f", "kwargs": {"x": 1}}]},
             ("<user>Q<end>", '"x": 1'),
         ),
-        ({"prompt": "Q", "chosen": "Q A", "rejected": "Q B", "text": "T"}, ("<user>Q<end>", "^ ?A<end> . ?B")),
+        ({"prompt": "Q", "chosen": "Q A", "rejected": "Q B", "text": "T"}, ("<user>Q<end>", "^ ?A<end> . +B")),
         ({"prompt": "Q", "chosen": "Quite", "rejected": "Quit"}, ("<user>Q<end>", "^Quite")),
         (
             {"prompt": CHAT[:1], "chosen": [said("system", "S"), *CHAT], "rejected": [said("system", "S"), *CHAT]},

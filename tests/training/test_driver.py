@@ -208,6 +208,7 @@ def test_pairs_mix_with_text_under_muon_in_bfloat16(tmp_path, corpus, capsys):
     pairs = write_jsonl(tmp_path / "pairs.jsonl", [{"prompt": "Say: ", "response": text} for text in stories(60)])
     changes = {"data.train": [corpus, pairs], "data.weights": [1, 1], "data.valid": pairs, "data.tokenizer": "bpe:270"}
     changes |= {
+        "data.overlong": "drop",
         "optimizer.name": "muon",
         "model.dtype": "bfloat16",
         "train.steps": 20,
