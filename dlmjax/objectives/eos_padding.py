@@ -11,6 +11,7 @@ from dlmjax.objectives.recipe import Draft, Stage
 _TAIL_RATE = 0.999  # A loss may divide by 1 - t.
 _REACH = 1.5  # In lengths of an answer.
 _CLEAN_SHARE = 0.5
+_UNCUT_SHARE = 0.125
 _NEXT_POSITIONS = 4
 _NEXT_WEIGHT = 3.0
 
@@ -21,12 +22,13 @@ def mask_tails() -> Stage:
     Visible padding tells a model where its answer ends, and a decoder has no such hint. Half of the rows are also
     left clean before that position, and the four masks that a decoder would fill next weigh most. The position is
     drawn from another row's length, so it says nothing of this one's: the loss is no bound, but has the same minimum.
+    One row in eight gets no tail, or else the bound would meet a row's end unmasked, which training never showed.
 
     >>> from dlmjax.objectives import chain, masked
-    >>> batch = dlmjax.testing.make_batch([("q", "a")] * 2, seq_len=8, eos_fill=True)
+    >>> batch = dlmjax.testing.make_batch([("q", "a")] * 1000, seq_len=8, eos_fill=True)
     >>> view = dlmjax.testing.make_view(chain(masked(t_range=(0.01, 0.01)), mask_tails()), batch)
-    >>> bool(view.extras["is_masked"][:, 5:].all())
-    True
+    >>> round(float(view.extras["is_masked"][:, -1].mean()), 1)
+    0.9
     """
 
     def apply(key: PRNGKeyArray, draft: Draft) -> Draft:
@@ -34,9 +36,9 @@ def mask_tails() -> Stage:
         if len(maskable) == 1:  # There is no other row.
             return draft
         is_unpacked = (is_fill | draft.batch.is_prompt).any(axis=1)
-        is_cut = is_unpacked & jnp.roll(is_fill.any(axis=1), 1)
         reach = _REACH * jnp.roll(jnp.sum(maskable & ~is_fill, axis=1), 1)
         place, kind = jax.vmap(lambda row_key: jax.random.uniform(row_key, (2,)))(row_keys(key, len(reach))).T
+        is_cut = is_unpacked & jnp.roll(is_fill.any(axis=1), 1) & (kind < 1 - _UNCUT_SHARE)
         cuts = jnp.where(is_cut, jnp.ceil(place * reach), jnp.inf)
         past_cut = jnp.cumsum(maskable, axis=1) - 1 - cuts[:, None]
         head_rate = jnp.where((is_cut & (kind < _CLEAN_SHARE))[:, None], 0.0, draft.mask_rate)

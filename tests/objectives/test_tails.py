@@ -20,9 +20,9 @@ def test_a_rows_masks_say_nothing_of_its_own_length():
     assert_trees_equal([short, short], [long, full])
 
 
-def test_the_tail_starts_anywhere_within_one_and_a_half_times_the_other_rows_answer():
+def test_seven_rows_in_eight_have_a_tail_within_one_and_a_half_times_the_other_rows_answer():
     # That answer has four tokens with its EOS.
-    expected = np.concatenate([[0], np.minimum(np.arange(15) / 6, 1)])
+    expected = np.concatenate([[0], np.minimum(np.arange(15) / 6, 1) * 7 / 8])
     np.testing.assert_allclose(masks(["abc", "a"])[:, 1].mean(axis=0), expected, atol=0.08)
 
 

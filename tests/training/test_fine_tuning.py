@@ -130,13 +130,15 @@ def test_a_shape_that_no_family_has_is_not_exported():
 
 
 @pytest.mark.slow
-def test_a_chat_model_learns_to_answer_and_to_stop(tmp_path, capsys):
+def test_a_chat_model_learns_to_answer_and_to_stop_and_its_bound_says_so(tmp_path, capsys):
     answers = {"Hi": "Hello", "Bye": "Ciao"}
     records = [
         {"messages": [{"role": "user", "content": q}, {"role": "assistant", "content": a}]} for q, a in answers.items()
     ]
     chats = write_jsonl(tmp_path / "chats.jsonl", records * 10)
-    train(chats, tmp_path / "run", {"data.valid": chats, "train.steps": 200, "optimizer.schedule_steps": 200})
+    lm = train(chats, tmp_path / "run", {"data.valid": chats, "train.steps": 500, "optimizer.schedule_steps": 500})
+    # The answers have no entropy, and their rows are far longer than they are.
+    assert dlmjax.evaluate(lm, chats, quiet=True)["nelbo"] < 0.01
     assert main(["sample", str(tmp_path / "run"), "--chat", "--prompt", "Hi", "Bye", "--json"]) == 0
     samples = json.loads(capsys.readouterr().out)["samples"]
     assert [(sample["text"], sample["finish_reason"]) for sample in samples] == [(" Hello", "eos"), (" Ciao", "eos")]
