@@ -261,7 +261,8 @@ def test_characters_that_a_tokenizer_drops_count_as_unknown(stored):
 
 
 CHAT = [said("user", "Q"), said("assistant", "A")]
-DEEP_CALL = '{"name": "f", "arguments": ' + '{"a": ' * 600 + "1" + "}" * 601
+# Too deep for the JSON parser of Python 3.11, and for our own recursion on later ones.
+DEEP_CALL = '{"name": "f", "arguments": ' + '{"a": ' * 1200 + "1" + "}" * 1201
 EACH = "{% for m in messages %}"
 
 
@@ -275,7 +276,7 @@ EACH = "{% for m in messages %}"
         (None, {"messages": [CHAT[0], said("function_call", "dim it")]}, "a tool call is text that cannot be read"),
         (None, {"messages": [CHAT[0], said("assistant", "", tool_calls=[call("f", a="\ud800")])]}, "surrogate"),
         (None, {"messages": [said("user", [{"type": "image", "value": "a.png"}]), CHAT[1]]}, "of type 'image'"),
-        (None, {"messages": [CHAT[0], said("function_call", DEEP_CALL)]}, "recursion|nested"),
+        (None, {"messages": [CHAT[0], said("function_call", DEEP_CALL)]}, "recursion|nested|cannot be read"),
         (None, {"messages": CHAT, "tools": [{"description": "d"}]}, "each tool must be"),
         (None, {"prompt": "Q", "response": "A", "history": "None of note."}, "the history must be"),
         (None, {"question": "Q", "answer": "A", "label": 0}, "label 0 may be a class"),
