@@ -188,7 +188,7 @@ def test_a_batch_whose_first_step_is_skipped_still_gets_its_rollouts(files, unbr
 
 
 def test_preferences_with_lora_start_at_log_2_against_the_model_without_its_adapters(files, tmp_path):
-    config = preference_config(files, {"lora.rank": 2, "train.microbatches": 2, "eval.every": 6})
+    config = preference_config(files, {"lora.rank": 2, "train.microbatches": 2, "train.steps": 12, "eval.every": 12})
     trainer = Trainer(config, tmp_path, quiet=True)
     trainer.fit()
     *lines, validation = read_metrics(tmp_path)
