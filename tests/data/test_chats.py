@@ -4,6 +4,7 @@ import csv
 import json
 import random
 import re
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -261,8 +262,9 @@ def test_characters_that_a_tokenizer_drops_count_as_unknown(stored):
 
 
 CHAT = [said("user", "Q"), said("assistant", "A")]
-# Too deep for the JSON parser of Python 3.11, and for our own recursion on later ones.
-DEEP_CALL = '{"name": "f", "arguments": ' + '{"a": ' * 1200 + "1" + "}" * 1201
+# Deep enough to exhaust the stack after the JSON is parsed. Python 3.12 gives comprehensions no frame.
+DEPTH = 600 if sys.version_info < (3, 12) else 1200
+DEEP_CALL = '{"name": "f", "arguments": ' + '{"a": ' * DEPTH + "1" + "}" * (DEPTH + 1)
 EACH = "{% for m in messages %}"
 
 
@@ -276,7 +278,7 @@ EACH = "{% for m in messages %}"
         (None, {"messages": [CHAT[0], said("function_call", "dim it")]}, "a tool call is text that cannot be read"),
         (None, {"messages": [CHAT[0], said("assistant", "", tool_calls=[call("f", a="\ud800")])]}, "surrogate"),
         (None, {"messages": [said("user", [{"type": "image", "value": "a.png"}]), CHAT[1]]}, "of type 'image'"),
-        (None, {"messages": [CHAT[0], said("function_call", DEEP_CALL)]}, "recursion|nested|cannot be read"),
+        (None, {"messages": [CHAT[0], said("function_call", DEEP_CALL)]}, "recursion|nested"),
         (None, {"messages": CHAT, "tools": [{"description": "d"}]}, "each tool must be"),
         (None, {"prompt": "Q", "response": "A", "history": "None of note."}, "the history must be"),
         (None, {"question": "Q", "answer": "A", "label": 0}, "label 0 may be a class"),
@@ -331,7 +333,7 @@ def test_what_would_be_lost_or_guessed_is_refused_by_name(stored, template, reco
             {"prompt": "Q", "response": "", "tool_calls": [{"name": "f", "kwargs": {"x": 1}}]},
             ("<user>Q<end>", '"x": 1'),
         ),
-        ({"prompt": "Q", "chosen": "Q A", "rejected": "Q B", "text": "T"}, ("<user>Q<end>", "^ ?A<end> . +B")),
+        ({"prompt": "Q", "chosen": "Q A", "rejected": "Q B", "text": "T"}, ("<user>Q<end>", r"^ A<end> \|  B<end>$")),
         ({"prompt": "Q", "chosen": "Quite", "rejected": "Quit"}, ("<user>Q<end>", "^Quite")),
         (
             {"prompt": CHAT[:1], "chosen": [said("system", "S"), *CHAT], "rejected": [said("system", "S"), *CHAT]},
